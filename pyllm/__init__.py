@@ -1,0 +1,5 @@
+"""Run open language models inside a Python process."""
+
+from pyllm.errors import Error
+
+__all__ = ["Error"]

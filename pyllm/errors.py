@@ -1,0 +1,41 @@
+"""The exceptions that pyllm raises on purpose, and its warning category."""
+
+
+class Error(Exception):
+    """The base of every exception that pyllm raises on purpose."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value or a type that the call cannot use."""
+
+
+class ModelFileError(Error):
+    """A model cannot be found or read, or its files are damaged or inconsistent."""
+
+
+class UnsupportedError(Error):
+    """The request or the file is valid, but needs something that pyllm does not have."""
+
+
+class TemplateError(Error):
+    """A chat template is missing, is broken, or rejects the messages."""
+
+
+class ContextFullError(Error):
+    """A sequence would outgrow `n_ctx`, or the cache would outgrow `cache_bytes`."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The system refused memory or threads."""
+
+
+class StateError(Error):
+    """The object is closed, or another call is using it."""
+
+
+class CancelledError(Error):
+    """A callback asked for the work to stop."""
+
+
+class ModelWarning(UserWarning):
+    """Something about a model deserves attention, but does not stop it from running."""

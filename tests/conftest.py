@@ -1,0 +1,54 @@
+"""Fixtures for the tests that need more than a bare clone has.
+
+Without the resource such a test is skipped. With PYLLM_TEST_STRICT=1, as in CI, a skip fails the run.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("PYLLM_TEST_STRICT"):
+        report.outcome = "failed"
+        report.longrepr = f"PYLLM_TEST_STRICT forbids skipping: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder with `fixtures/`, `vocab/` and `text/`."""
+    folder = os.environ.get("PYLLM_TEST_DATA")
+    if not folder:
+        pytest.skip("PYLLM_TEST_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    pytest.importorskip("torch")
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """A function from a hub name to the downloaded folder."""
+    if not os.environ.get("PYLLM_TEST_DOWNLOADS"):
+        pytest.skip("PYLLM_TEST_DOWNLOADS is not set")
+    from huggingface_hub import snapshot_download
+
+    return lambda name: Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt", "*.jinja"]))
+
+
+@pytest.fixture(scope="session")
+def llama_tool():
+    """A function from the name of a llama.cpp program to its path, in PYLLM_TEST_LLAMA_CPP or on PATH."""
+
+    def find(name):
+        return shutil.which(name, path=os.environ.get("PYLLM_TEST_LLAMA_CPP")) or pytest.skip(f"{name} was not found")
+
+    return find
