@@ -1,0 +1,83 @@
+"""Reading small files, and saying what a file is when it is not what it should be."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+from pyllm.errors import ModelFileError
+
+StrPath = str | os.PathLike[str]
+
+PICKLE_ADVICE = (
+    "loading a pickle can run code, so convert it to safetensors first, with transformers: "
+    "AutoModelForCausalLM.from_pretrained(folder).save_pretrained(new_folder)"
+)
+
+_SIGNATURES = {
+    rb"\Z": "is empty; download it again",
+    rb"\0{16}": "starts with zeros, as an unfinished download does; download it again",
+    rb"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "is a web page, not the file itself; use the download link",
+    rb"lmgg|fmgg|tjgg|algg": "is in GGML, the format that GGUF replaced; download a GGUF version",
+    rb"PK\x03\x04|\x80[\x02-\x05][\x8a\x95}c]": f"is a zip archive or a pickled checkpoint; {PICKLE_ADVICE}",
+}
+
+
+def quoted(path: StrPath) -> str:
+    """A path as errors show it: on one line, and free of terminal escapes."""
+    return repr(os.fspath(path))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[BufferedReader]:
+    """Opens a file for reading. The system's errors, while opening or reading, become `ModelFileError`."""
+    try:
+        # Opening a pipe would wait for ever.
+        if path.exists() and not path.is_file():
+            raise ModelFileError(f"{quoted(path)} is not a regular file")
+        with path.open("rb") as file:
+            yield file
+    except FileNotFoundError:
+        raise ModelFileError(f"file not found: {quoted(path)}") from None
+    except OSError as error:
+        raise ModelFileError(f"cannot read {quoted(path)}: {error.strerror}") from None
+
+
+def wrong_content(path: Path, start: bytes, otherwise: str) -> ModelFileError:
+    """The exception for a file that begins with `start`. It names the usual impostors, and else says `otherwise`."""
+    cause = next((cause for signature, cause in _SIGNATURES.items() if re.match(signature, start)), otherwise)
+    return ModelFileError(f"{quoted(path)} {cause}")
+
+
+def read_text(path: StrPath) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte order mark and with every line ending as "\\n"."""
+    with opened(Path(path)) as file:
+        data = file.read()
+    encoding = json.detect_encoding(data)
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        name = codecs.lookup(error.encoding).name.upper()
+        raise ModelFileError(f"{quoted(path)} is not valid {name} text at line {line}") from None
+
+
+def read_json(path: StrPath) -> dict[str, Any]:
+    """The object in a JSON file, in any encoding that `read_text` accepts."""
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        cause = f"is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+        raise wrong_content(Path(path), text[:64].encode(), cause) from None
+    except (RecursionError, ValueError):
+        raise ModelFileError(f"{quoted(path)} holds JSON that is nested too deeply, or a number too long") from None
+    if not isinstance(value, dict):
+        raise ModelFileError(f"{quoted(path)} must hold a JSON object, not a {type(value).__name__}")
+    return value

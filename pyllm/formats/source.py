@@ -1,0 +1,52 @@
+"""From what a user calls a model to a path on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from pyllm.errors import ArgumentError, ModelFileError
+from pyllm.formats import hub
+from pyllm.formats.files import StrPath, quoted
+
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<repo>\w[\w.-]*)(:(?P<tag>.+))?", re.ASCII)
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
+
+
+def resolve(source: StrPath, *, weights: bool = True) -> Path:
+    """The GGUF file or Hugging Face folder that `source` stands for, downloaded if need be.
+
+    `source` is a path, "org/repo" or "org/repo:Q4_K_M". With `weights=False`, only what a tokenizer needs is fetched.
+    """
+    name = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"a model's source must be a path or a hub name such as 'org/repo', not {source!r}")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    try:
+        if path.is_dir():
+            return _model_in(path)
+        if path.exists():
+            is_folder_member = path.suffix in (".safetensors", ".json") and (path.parent / "config.json").exists()
+            return path.parent if is_folder_member else path
+        # A mistyped path must not turn into the download of a stranger's model.
+        match = _HUB_NAME.fullmatch(name) if isinstance(source, str) else None
+        if match and not match["tag"] and (name.lower().endswith(_FILE_SUFFIXES) or Path(match["owner"]).is_dir()):
+            match = None
+    except OSError as error:
+        raise ModelFileError(f"cannot read {quoted(path)}: {error.strerror}") from None
+    if match:
+        return hub.download(f"{match['owner']}/{match['repo']}", match["tag"], weights=weights)
+    is_bare_or_url = "://" in name or ("/" not in name and not name.lower().endswith(_FILE_SUFFIXES))
+    hint = "; a model on the hub is named 'org/repo' or 'org/repo:Q4_K_M'" if is_bare_or_url else ""
+    raise ModelFileError(f"file not found: {quoted(name if is_bare_or_url else path)}{hint}")
+
+
+def _model_in(folder: Path) -> Path:
+    names = [entry.name for entry in folder.iterdir()]
+    models = hub.gguf_models(names)
+    if hub.has_safetensors_model(names) or (not models and any(map(hub.is_description, names))):
+        return folder
+    if not models:
+        raise ModelFileError(f"{quoted(folder)} holds no model: it has neither a config.json nor a .gguf file")
+    if len(models) > 1:
+        raise ModelFileError(f"{quoted(folder)} holds several models; name one of {', '.join(map(repr, models))}")
+    return folder / models[0]
