@@ -1,0 +1,10 @@
+"""Between text and token ids: tokenizers, chat templates and streaming.
+
+`tokenizers` and `jinja2` are slow to import, so the modules that need them are imported where they are used.
+"""
+
+from pyllm.text.chat import encode_chat, render_chat
+from pyllm.text.stream import TextStream
+from pyllm.text.tokenizer import Tokenizer, encode_prompt, load_tokenizer
+
+__all__ = ["TextStream", "Tokenizer", "encode_chat", "encode_prompt", "load_tokenizer", "render_chat"]

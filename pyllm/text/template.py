@@ -1,0 +1,82 @@
+"""Runs chat templates, which come from untrusted files, in the dialect of Jinja that transformers defined."""
+
+import functools
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from pyllm.errors import TemplateError
+
+
+class Template:
+    """A compiled chat template."""
+
+    def __init__(self, source: str) -> None:
+        try:
+            tree = _environment().parse(source)
+            self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
+            """Every variable that the template mentions."""
+            self._compiled = _environment().from_string(tree)
+        except Exception as error:
+            place = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise TemplateError(
+                f"the chat template is broken{place}: {_one_line(error)}; give another with chat_template="
+            ) from error
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        """The template's text for these variables."""
+        try:
+            return self._compiled.render(variables)
+        except TemplateError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way that Python can.
+            raise TemplateError(f"the chat template failed on these messages: {_one_line(error)}") from error
+
+
+@functools.lru_cache(maxsize=16)
+def compile_template(source: str) -> Template:
+    """The template with this source. Compiling takes far longer than rendering, so recent ones are kept."""
+    return Template(source)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only has to render its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _reject
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter is for web pages: it sorts keys, and escapes markup and non-ASCII text."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _reject(message: object) -> NoReturn:
+    raise TemplateError(f"the chat template rejects these messages: {_one_line(message)}")
+
+
+def _one_line(problem: object) -> str:
+    return " ".join(str(problem).split()).rstrip(".") or type(problem).__name__

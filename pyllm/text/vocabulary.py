@@ -1,0 +1,123 @@
+"""What pyllm knows about a model's tokens, whichever format it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from pyllm.errors import Error, ModelFileError
+
+if TYPE_CHECKING:
+    import tokenizers
+
+    from pyllm.formats import Metadata
+
+# Files often declare one end token and leave out the one that the chat template uses.
+_END_OF_TURN = frozenset(
+    {
+        *("<|im_end|>", "<|ifm|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
+        *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
+        *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<eos>", "</s>"),
+        *("<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "[e~["),
+    }
+)
+
+_ROLE_KEYS = {
+    "bos": "tokenizer.ggml.bos_token_id",
+    "eos": "tokenizer.ggml.eos_token_id",
+    "eot": "tokenizer.ggml.eot_token_id",
+    "eom": "tokenizer.ggml.eom_token_id",
+    "unk": "tokenizer.ggml.unknown_token_id",
+    "sep": "tokenizer.ggml.seperator_token_id",  # sic
+    "pad": "tokenizer.ggml.padding_token_id",
+    "mask": "tokenizer.ggml.mask_token_id",
+}
+_ADD_BOS_KEY = "tokenizer.ggml.add_bos_token"
+_ADD_EOS_KEY = "tokenizer.ggml.add_eos_token"
+_TEMPLATE_KEY = "tokenizer.chat_template"
+
+
+@dataclass
+class Vocabulary:
+    """A reader fills this in and calls `configure`. After that it does not change."""
+
+    pipeline: tokenizers.Tokenizer
+    """Its normalizer, pre-tokenizer and model turn ordinary text into ids."""
+    pieces: Sequence[str]
+    spelling: Callable[[str], bytes]
+    adds_space: bool = False
+    """Whether encoding puts a space before the text, which decoding then has to remove."""
+    added: dict[int, tokenizers.AddedToken] = field(default_factory=dict)
+    """The tokens that are matched whole, before the pipeline runs. The `special` ones are the control tokens."""
+    roles: dict[str, int] = field(default_factory=dict)
+    """Ids by what they are for: "bos", "eos", "unk" and so on."""
+    prefix: list[int] = field(default_factory=list)
+    suffix: list[int] = field(default_factory=list)
+    end_ids: set[int] = field(default_factory=set)
+    templates: dict[str, str] = field(default_factory=dict)
+    controls: dict[str, int] = field(default_factory=dict)
+
+    def configure(self, metadata: Metadata) -> None:
+        """Apply the metadata's settings over the reader's, then settle which tokens are control and end tokens."""
+        old_bos = self.roles.get("bos")
+        for role, key in _ROLE_KEYS.items():
+            if key not in metadata:
+                continue
+            token_id = metadata.integer(key)
+            if 0 <= token_id < len(self.pieces):
+                self.roles[role] = token_id
+            elif token_id in (-1, 2**32 - 1) or role not in ("bos", "eos"):
+                self.roles.pop(role, None)
+            else:
+                raise ModelFileError(f"{key} is {token_id}, but the vocabulary has {len(self.pieces)} tokens")
+        if _ADD_BOS_KEY in metadata or self.prefix == [old_bos]:
+            self.prefix = self.ids_of("bos") if metadata.flag(_ADD_BOS_KEY, True) else []
+        if _ADD_EOS_KEY in metadata:
+            self.suffix = self.ids_of("eos") if metadata.flag(_ADD_EOS_KEY) else []
+        for key in metadata:
+            if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + "."):
+                self.templates[key[len(_TEMPLATE_KEY) + 1 :] or "default"] = metadata.string(key)
+
+        self.end_ids.update(self.ids_of("eos", "eot", "eom"), self._well_known_ends())
+        self._mark_controls()
+
+    def ids_of(self, *roles: str) -> list[int]:
+        """The ids of those of the roles that the model has."""
+        return [self.roles[role] for role in roles if role in self.roles]
+
+    def _well_known_ends(self) -> Iterator[int]:
+        found = {token.content: token_id for token_id, token in self.added.items() if token.content in _END_OF_TURN}
+        if "<|return|>" in found or "<|calls|>" in found:
+            found.pop("<|end|>", None)  # In these formats it ends one message of a turn that goes on.
+        if "</s>" in found and not self.added[found["</s>"]].special and self.ids_of("bos") != [found["</s>"] - 1]:
+            del found["</s>"]  # An HTML tag, not the partner of a BOS token.
+        yield from found.values()
+
+    def _mark_controls(self) -> None:
+        """Many files fail to mark their turn delimiters as control tokens, which would let a message forge them."""
+        from tokenizers import AddedToken
+
+        structural = self.end_ids.union(self.ids_of("bos"))
+        for token_id in structural - self.added.keys():
+            piece = self.pieces[token_id]
+            if len(piece) > 2 and piece[0] + piece[-1] in ("<>", "[]") and not piece.startswith("<0x"):
+                self.added[token_id] = AddedToken(piece, normalized=False)
+        for token_id, token in self.added.items():
+            text = token.content
+            if token_id in structural or text[:2] + text[-2:] in ("<||>", "<｜｜>") or text == "<start_of_turn>":
+                token.special = True
+            if token.special:
+                self.controls[text] = token_id
+
+
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Report the `tokenizers` library's complaints, which are bare exceptions and panics, as faults of a file."""
+    try:
+        yield
+    except (Error, MemoryError, Warning, KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        raise ModelFileError(f"{source} is not valid: {' '.join(str(error).split())}") from error
