@@ -14,6 +14,8 @@ from pyllm.errors import ArgumentError, ModelFileError
 
 T = TypeVar("T")
 
+MAX_LAYERS = 1 << 16
+
 _REQUIRED: Any = object()
 
 
@@ -84,6 +86,8 @@ class Metadata(Mapping[str, Any]):
     def per_layer(self, key: str, count: int, default: None) -> list[int] | None: ...
     def per_layer(self, key: str, count: int, default: int | Sequence[int] | None = _REQUIRED) -> list[int] | None:
         """Gets an integer for each of `count` layers, from an array or from one value for all. Booleans are 0 and 1."""
+        if not 0 <= count <= MAX_LAYERS:
+            raise ModelFileError(f"{self._origin} claims {count:,} layers, and the limit is {MAX_LAYERS:,}")
 
         def spread(value: Any) -> list[int] | None:
             if (single := _integer(value)) is not None and np.ndim(value) == 0:

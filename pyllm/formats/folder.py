@@ -1,0 +1,80 @@
+"""A Hugging Face folder, presented as the GGUF file that it would convert to."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyllm.errors import ModelFileError, UnsupportedError
+from pyllm.formats.checkpoint import Checkpoint, StoredTensor
+from pyllm.formats.config import read_config, sampling_keys, typed
+from pyllm.formats.files import StrPath, quoted, read_json
+from pyllm.formats.metadata import Metadata
+from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
+from pyllm.formats.table import HuggingFaceTable
+
+
+def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) -> Checkpoint:
+    """Opens a folder of config.json and safetensors files through its family's table. It has no tokenizer keys."""
+    folder = Path(folder)
+    config = _checked_config(folder, table)
+    settings = table.settings(config)
+    derived = {name: settings.pop(name) for name in list(settings) if isinstance(settings[name], StoredTensor)}
+
+    values = {"general.architecture": table.architecture, "general.name": _model_name(folder)}
+    if (generation := folder / "generation_config.json").exists():
+        values |= sampling_keys(typed(read_json(generation), generation))
+    values |= {f"{table.architecture}.{key}": value for key, value in settings.items()}
+    stored = {key: _as_stored(value) for key, value in values.items() if value is not None}
+    metadata = Metadata(stored, f"the metadata made from {quoted(folder / 'config.json')}")
+
+    names = weight_names([path.name for path in folder.glob("*")], lambda: folder / INDEX_NAME, quoted(folder))
+    paths = [folder / name for name in names]
+    sources = read_safetensors(paths, mmap=mmap, skip=table.drops)
+    tensors = table.convert(sources, metadata.scoped(f"{table.architecture}.")) | derived
+    if "output" in table.tensors.values():
+        _settle_output(tensors, config.flag("tie_word_embeddings", False), folder)
+    return Checkpoint(folder, "safetensors", metadata, tensors, sum(path.stat().st_size for path in paths))
+
+
+def _checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
+    path, given = folder / "config.json", read_config(folder)
+    model_type = given["model_type"]
+    if model_type not in table.model_types:
+        raise UnsupportedError(f"{quoted(path)} has the model type {model_type!r}, which is not {table.architecture}")
+    config = typed({**table.defaults, **table.model_types[model_type], **given}, path)
+    if quantization := config.scoped("quantization_config."):
+        # MLX, and early bitsandbytes, name no method.
+        method = quantization.get("quant_method", "bitsandbytes" if "load_in_8bit" in quantization else "unnamed")
+        raise UnsupportedError(
+            f"{quoted(folder)} is quantized by the method {method!r} (its 'quantization_config'), "
+            "which is not supported; use the unquantized model or a GGUF file"
+        )
+    for key, allowed in table.requires.items():
+        if key in config and config[key] not in allowed:
+            raise UnsupportedError(
+                f"{quoted(path)} sets {key!r} to {config[key]!r}, but {table.architecture} needs {allowed[0]!r}"
+            )
+    return config
+
+
+def _settle_output(tensors: dict[str, StoredTensor], tied: bool, folder: Path) -> None:
+    """In GGUF, having no output matrix is what ties the embeddings."""
+    if not tied and "output.weight" not in tensors:
+        raise ModelFileError(f"{quoted(folder)} has no 'lm_head.weight', though 'tie_word_embeddings' is not set")
+    if tied and "token_embd.weight" not in tensors and "output.weight" in tensors:
+        # Of two names for one tensor, safetensors may have kept either.
+        tensors["token_embd.weight"] = replace(tensors.pop("output.weight"), name="token_embd.weight")
+
+
+def _as_stored(value: Any) -> Any:
+    """Rounds as GGUF does, so that a folder and its converted file give the same bits."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(value)) if isinstance(value, float) else value
+
+
+def _model_name(folder: Path) -> str:
+    folder = folder.resolve()
+    # The hub's cache is laid out as models--org--repo/snapshots/commit.
+    return folder.parents[1].name.split("--")[-1] if folder.parent.name == "snapshots" else folder.name

@@ -1,0 +1,35 @@
+"""Granite, dense and with experts: Llama with four scales."""
+
+from pyllm.formats import full_precision, integer, number, split
+from pyllm.models.llama import LLAMA
+
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+GRANITE = LLAMA.extend(
+    "granite",
+    model_types={"granite": {}},
+    defaults={"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1},
+    keys={
+        "embedding_scale": number("embedding_multiplier"),
+        "attention.scale": number("attention_multiplier"),
+        "residual_scale": number("residual_multiplier"),
+        "logit_scale": number("logits_scaling"),
+    },
+)
+
+GRANITE_MOE = GRANITE.extend(
+    "granitemoe",
+    model_types={"granitemoe": _EXPERTS, "granitemoeshared": _EXPERTS},
+    keys={"expert_shared_feed_forward_length": integer("shared_intermediate_size")},
+    blocks={
+        "block_sparse_moe.router.layer": full_precision("ffn_gate_inp"),
+        "block_sparse_moe.input_linear": split("ffn_gate_exps", "ffn_up_exps"),
+        "block_sparse_moe.output_linear": "ffn_down_exps",
+        "shared_mlp.input_linear": split("ffn_gate_shexp", "ffn_up_shexp"),
+        "shared_mlp.output_linear": "ffn_down_shexp",
+        # The experts as transformers 5 holds them, and may save them.
+        "block_sparse_moe.router": full_precision("ffn_gate_inp"),
+        "block_sparse_moe.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+        "block_sparse_moe.experts.down_proj": "ffn_down_exps.weight",
+    },
+)

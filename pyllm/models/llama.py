@@ -1,0 +1,23 @@
+"""Llama, Mistral and Mixtral."""
+
+from pyllm.formats import DECODER, full_precision, interleaved, split
+
+_MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+
+LLAMA = DECODER.extend(
+    "llama",
+    model_types={"llama": {}, "mistral": _MISTRAL | {"sliding_window": 4096}, "mixtral": _MISTRAL | _MIXTRAL},
+    blocks={
+        "self_attn.q_proj": interleaved("attn_q"),
+        "self_attn.k_proj": interleaved("attn_k"),
+        "block_sparse_moe.gate": full_precision("ffn_gate_inp"),
+        "block_sparse_moe.experts.*.w1": "ffn_gate_exps",
+        "block_sparse_moe.experts.*.w2": "ffn_down_exps",
+        "block_sparse_moe.experts.*.w3": "ffn_up_exps",
+        # The experts as transformers 5 holds them, and may save them.
+        "mlp.gate": full_precision("ffn_gate_inp"),
+        "mlp.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+        "mlp.experts.down_proj": "ffn_down_exps.weight",
+    },
+)
