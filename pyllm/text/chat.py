@@ -1,12 +1,17 @@
 """Turns a conversation into a prompt."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyllm.errors import ArgumentError, ModelWarning, TemplateError
 from pyllm.text.messages import checked_messages, plain_data
 from pyllm.text.tokenizer import Tokenizer, check_text
+
+if TYPE_CHECKING:
+    from pyllm.text.template import Template
 
 _OWN_OPTIONS = ("messages", "tools", "add_generation_prompt")
 
@@ -87,18 +92,28 @@ def _render(
         "add_generation_prompt": add_generation_prompt and not continue_final_message,
     }
     if not continue_final_message:
-        return template.render(variables)
+        return _run(template, variables)
 
-    if conversation[-1]["role"] != "assistant":
-        raise ArgumentError(f"only an assistant's message can be continued, not a {messages[-1]['role']!r} message")
+    if conversation[-1]["role"] != "assistant" or "content" not in conversation[-1]:
+        raise ArgumentError("continue_final_message needs the last message to be the assistant's, and to have content")
     # The tag shows where the message ends, and the space after it whether the template trims messages.
     tag = random_tag()
     conversation[-1]["content"] += tag + " "
-    text, found, rest = template.render(variables).rpartition(tag)
+    text, found, rest = _run(template, variables).rpartition(tag)
     if not found:
         raise TemplateError("the chat template leaves out the final message, so it cannot be continued")
     text = text.replace(tag + " ", "").replace(tag, "")
     return text if rest.startswith(" ") else text.rstrip()
+
+
+def _run(template: Template, variables: dict[str, Any]) -> str:
+    """Beside tool calls, some templates need the content to be absent, and others need it to be empty."""
+    try:
+        return template.render(variables)
+    except TemplateError:
+        if all("content" in message for message in variables["messages"]):
+            raise
+    return template.render(variables | {"messages": [{"content": ""} | message for message in variables["messages"]]})
 
 
 def _choose_template(templates: Mapping[str, str], requested: str | None, has_tools: bool) -> str:

@@ -9,6 +9,8 @@ from tokenizers import AddedToken, Tokenizer
 from pyllm.errors import ModelFileError
 from pyllm.text.vocabulary import Vocabulary, blaming
 
+_LONG_TEXT = 10_000  # Characters: about 10 ms of work.
+
 
 def random_tag() -> str:
     """A string that occurs in no text, and that a template's escaping and case changes leave alone."""
@@ -114,6 +116,6 @@ class Encoder:
     @staticmethod
     def _run(pipeline: Tokenizer, text: str) -> list[int]:
         with blaming("the model's tokenizer"):
-            # Unlike `encode`, this releases the GIL and computes no offsets.
-            ids: list[int] = pipeline.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+            # The batch call is faster and releases the GIL, but it starts a thread for every core.
+            encoding = pipeline.encode_batch_fast([text])[0] if len(text) > _LONG_TEXT else pipeline.encode(text)
+        return list(encoding.ids)

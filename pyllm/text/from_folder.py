@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +118,7 @@ def _read_vocab_and_merges(folder: Path, config: dict[str, Any]) -> Vocabulary:
     ]
     pre = pipelines.known_pre_tokenizers()[_PRE_TOKENIZER_OF_CLASS[name]]
     with blaming(f"{folder / 'vocab.json'} with its merges.txt"):
-        pipeline = pipelines.merge_pipeline(ids, merges, pre, nfc=name == "Qwen2Tokenizer")
+        pipeline = pipelines.merge_pipeline(ids, merges, replace(pre, nfc=name == "Qwen2Tokenizer"))
         return Vocabulary(pipeline, _pieces_in_order(ids), spelling.byte_level)
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -81,16 +82,16 @@ def _read_bpe(metadata: Metadata, pieces: Sequence[str], types: Sequence[int]) -
     pre = pipelines.known_pre_tokenizers().get(name or "default")
     if pre is None:
         raise UnsupportedError(f"the pre-tokenizer type {name!r} is unknown; {_HOW_TO_OVERRIDE}")
+    pre = replace(
+        pre,
+        nfc=metadata.flag("tokenizer.ggml.normalizer.nfc", False),
+        lowercase=metadata.flag("tokenizer.ggml.normalizer.lowercase", pre.lowercase),
+    )
 
     ids = pipelines.index_pieces(pieces)
     unknown = metadata.integer("tokenizer.ggml.unknown_token_id", -1)
-    pipeline = pipelines.merge_pipeline(
-        ids,
-        metadata.strings("tokenizer.ggml.merges"),
-        pre,
-        unknown=pieces[unknown] if 0 <= unknown < len(pieces) else None,
-        nfc=metadata.flag("tokenizer.ggml.normalizer.nfc", False),
-    )
+    merges = metadata.strings("tokenizer.ggml.merges")
+    pipeline = pipelines.merge_pipeline(ids, merges, pre, pieces[unknown] if 0 <= unknown < len(pieces) else None)
     adds_space = pre.characters and metadata.string("tokenizer.ggml.metaspace.prepend_scheme", "never") == "first"
     if adds_space:
         first_space = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -108,7 +109,7 @@ def _read_bpe(metadata: Metadata, pieces: Sequence[str], types: Sequence[int]) -
     return vocabulary
 
 
-_READERS = {"llama": _read_sentencepiece, "gpt2": _read_bpe}
+_READERS = {"llama": _read_sentencepiece, "gpt2": _read_bpe, "whitespace": _read_bpe}
 
 
 def _per_token(metadata: Metadata, key: str, count: int, default: float) -> list[Any]:

@@ -52,13 +52,12 @@ def _checked_message(given: object, where: str) -> dict[str, Any]:
     if "content" not in message and not message.get("tool_calls"):
         raise ArgumentError(f'{where} has no "content"')
 
-    # Templates join the content to strings even beside tool calls, so it is always there.
     content = message.get("content", "")
     if isinstance(content, list | tuple):
-        content = "".join(_text_of(part, f"{where}['content'][{index}]") for index, part in enumerate(content))
+        parts = [_text_of(part, f"{where}['content'][{index}]") for index, part in enumerate(content)]
+        message["content"] = "".join(parts)
     elif not isinstance(content, str):
         raise ArgumentError(f"{where}['content'] must be a string or a list of parts, not {type(content).__name__}")
-    message["content"] = content
 
     # Templates disagree on the name of this field.
     if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):

@@ -15,7 +15,7 @@ from pyllm.text.spelling import SPACE_MARK
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    """One value of `tokenizer.ggml.pre`. `pre_tokenizers.toml` describes the fields."""
+    """One value of `tokenizer.ggml.pre`. `pre_tokenizers.toml` describes the fields; `nfc` composes accents."""
 
     split: tuple[str, ...]
     replace: tuple[tuple[str, str], ...]
@@ -23,6 +23,8 @@ class PreTokenizer:
     add_bos: bool
     characters: bool
     lowercase: bool
+    drop_blanks: bool
+    nfc: bool = False
 
 
 @functools.cache
@@ -42,6 +44,7 @@ def known_pre_tokenizers() -> dict[str, PreTokenizer]:
             add_bos=name in family.get("add_bos", ()),
             characters=family.get("characters", False),
             lowercase=family.get("lowercase", False),
+            drop_blanks=family.get("drop_blanks", False),
         )
         for family in table["family"]
         for name in family["names"]
@@ -60,7 +63,7 @@ def index_pieces(pieces: Sequence[str]) -> dict[str, int]:
 
 
 def merge_pipeline(
-    ids: dict[str, int], merges: Sequence[str], pre: PreTokenizer, *, unknown: str | None = None, nfc: bool = False
+    ids: dict[str, int], merges: Sequence[str], pre: PreTokenizer, unknown: str | None = None
 ) -> Tokenizer:
     """BPE from a list of merges, each two tokens with a space between them."""
     pairs = []
@@ -78,12 +81,14 @@ def merge_pipeline(
             unk_token=unknown if pre.characters else None,
         )
     )
-    cleaning: list[normalizers.Normalizer] = [normalizers.NFC()] if nfc else []
+    cleaning: list[normalizers.Normalizer] = [normalizers.NFC()] if pre.nfc else []
     cleaning += [normalizers.Lowercase()] if pre.lowercase else []
     cleaning += [normalizers.Replace(Regex(pattern), text) for pattern, text in pre.replace]
     if cleaning:
         pipeline.normalizer = normalizers.Sequence(cleaning)
     splitting: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in pre.split]
+    if pre.drop_blanks:
+        splitting.append(pre_tokenizers.WhitespaceSplit())
     if not pre.characters:
         splitting.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     pipeline.pre_tokenizer = pre_tokenizers.Sequence(splitting)
