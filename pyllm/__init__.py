@@ -1,5 +1,17 @@
-"""Run open language models inside a Python process."""
+"""Run open language models, from GGUF or Hugging Face files, inside a Python process."""
 
+import pkgutil
+
+# Python started in a checkout finds these sources first, and the compiled modules are only in the installed package.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from pyllm import errors
+from pyllm.engine.context import Context
+from pyllm.engine.load import load
+from pyllm.engine.model import Model
+from pyllm.engine.observer import Activation
+from pyllm.engine.results import Chunk, Completion, Usage
 from pyllm.errors import Error
+from pyllm.text import Tokenizer
 
-__all__ = ["Error"]
+__all__ = ["Activation", "Chunk", "Completion", "Context", "Error", "Model", "Tokenizer", "Usage", "errors", "load"]

@@ -39,3 +39,9 @@ class CancelledError(Error):
 
 class ModelWarning(UserWarning):
     """Something about a model deserves attention, but does not stop it from running."""
+
+
+def _from_status(status: int, message: str) -> Error:
+    """The exception for a `pyllm_status` of the core."""
+    kinds = {1: ArgumentError, 2: UnsupportedError, 3: OutOfMemoryError, 4: ContextFullError, 5: CancelledError}
+    return kinds[status](message)

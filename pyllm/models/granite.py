@@ -1,7 +1,8 @@
 """Granite, dense and with experts: Llama with four scales."""
 
+from pyllm import nn
 from pyllm.formats import full_precision, integer, number, split
-from pyllm.models.llama import LLAMA
+from pyllm.models.llama import LLAMA, Llama
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
@@ -33,3 +34,31 @@ GRANITE_MOE = GRANITE.extend(
         "block_sparse_moe.experts.down_proj": "ffn_down_exps.weight",
     },
 )
+
+
+class Granite(Llama):
+    table = GRANITE
+
+    def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
+        super().__init__(config, weights)
+        self.embedding_scale = config.positive("embedding_scale", 1)
+        self.residual_scale = config.positive("residual_scale", 1)
+        self.logit_divisor = config.positive("logit_scale")
+
+    def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope) -> nn.Attention:
+        # Despite its name, this key is Granite's switch for RoPE.
+        has_rope = config.keys.flag("rope.scaling.finetuned", True)
+        return nn.Attention(config, weights, layer, rope if has_rope else None, config.positive("attention.scale", 0))
+
+    def embed(self, tokens: nn.Tensor) -> nn.Tensor:
+        return super().embed(tokens) * self.embedding_scale
+
+    def add_branch(self, x: nn.Tensor, branch: nn.Tensor) -> nn.Tensor:
+        return x + branch * self.residual_scale
+
+    def forward(self, tokens: nn.Tensor) -> nn.Tensor:
+        return super().forward(tokens) / self.logit_divisor
+
+
+class GraniteMoe(Granite):
+    table = GRANITE_MOE

@@ -1,0 +1,76 @@
+#include "base/allocate.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { HUGE_PAGE = 2 << 20, SMALLEST_CHUNK = 1 << 20, LARGEST_SHARED_CHUNK = 256 << 20 };
+
+/* A multiple of every system's page size. */
+static size_t mapped_bytes(size_t bytes) { return round_up(larger(bytes, 1), 1 << 16); }
+
+void *region_allocate(size_t bytes) {
+    if (bytes > PTRDIFF_MAX / 2)
+        return NULL;
+    bytes = mapped_bytes(bytes);
+    size_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
+    char *mapping = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED)
+        return NULL;
+    if (!slack)
+        return mapping;
+
+    /* Only aligned memory gets huge pages. */
+    size_t head = -(uintptr_t)mapping % HUGE_PAGE;
+    if (head)
+        munmap(mapping, head);
+    munmap(mapping + head + bytes, slack - head);
+#ifdef MADV_HUGEPAGE
+    madvise(mapping + head, bytes, MADV_HUGEPAGE);
+#endif
+    return mapping + head;
+}
+
+void region_free(void *region, size_t bytes) {
+    if (region)
+        munmap(region, mapped_bytes(bytes));
+}
+
+struct arena_chunk {
+    struct arena_chunk *older;
+    size_t bytes, used;
+};
+
+void *arena_allocate(struct arena *arena, size_t bytes) {
+    bytes = round_up(bytes, CACHE_LINE);
+    struct arena_chunk *chunk = arena->newest;
+    if (!chunk || chunk->bytes - chunk->used < bytes) {
+        size_t grown = chunk ? smaller(4 * chunk->bytes, LARGEST_SHARED_CHUNK) : SMALLEST_CHUNK;
+        size_t chunk_bytes = larger(grown, CACHE_LINE + bytes);
+        chunk = region_allocate(chunk_bytes);
+        if (!chunk)
+            return NULL;
+        *chunk = (struct arena_chunk){.older = arena->newest, .bytes = chunk_bytes, .used = CACHE_LINE};
+        arena->newest = chunk;
+    }
+    chunk->used += bytes;
+    return (char *)chunk + chunk->used - bytes;
+}
+
+void arena_free(struct arena *arena) {
+    while (arena->newest) {
+        struct arena_chunk *chunk = arena->newest;
+        arena->newest = chunk->older;
+        region_free(chunk, chunk->bytes);
+    }
+}
+
+void *array_reserve(void *items, int *capacity, int count, size_t item_bytes) {
+    if (items && count <= *capacity)
+        return items;
+    int grown = smaller(larger(2 * (int64_t)count, 8), INT_MAX);
+    items = realloc(items, grown * item_bytes);
+    if (items)
+        *capacity = grown;
+    return items;
+}

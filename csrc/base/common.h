@@ -1,0 +1,18 @@
+/* Arithmetic and compiler hints that every layer uses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* For templates: functions whose constant arguments must fold away. */
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 64")
+#define UNUSED __attribute__((unused))
+
+enum { CACHE_LINE = 64 };
+
+INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t divide_up(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+INLINE int64_t round_up(int64_t value, int64_t unit) { return divide_up(value, unit) * unit; }

@@ -1,0 +1,302 @@
+// pyllm._graph, part two: graphs, symbolic tensors and ops. Here axes count as in NumPy, the symbolic one included.
+#include <algorithm>
+
+#include "objects.hpp"
+
+using namespace py::literals;
+
+namespace {
+
+using GraphPointer = std::shared_ptr<Graph>;
+
+Tensor use_weight(const GraphPointer &graph, const std::shared_ptr<Weight> &weight) {
+    graph->weights.push_back(weight);
+    return make_tensor(graph, pyllm_use_weight, graph->pointer, weight->pointer);
+}
+
+// A tensor, a weight, or a number or array to use as a constant.
+Tensor to_tensor(const GraphPointer &graph, const py::handle &operand) {
+    if (py::isinstance<Tensor>(operand))
+        return operand.cast<Tensor>();
+    if (py::isinstance<Weight>(operand))
+        return use_weight(graph, operand.cast<std::shared_ptr<Weight>>());
+    auto values = py::array_t<float>::ensure(operand);
+    if (!values || operand.is_none())
+        refuse("expected a tensor, a weight, a number or an array, not " + std::string(py::repr(operand)));
+    py::array copy = values.attr("copy")();
+    auto constant = make_weight(PYLLM_F32, Shape(copy.shape(), copy.shape() + copy.ndim()));
+    check(pyllm_weight_borrow(constant->pointer, copy.data(), copy.nbytes()));
+    constant->memory = copy;
+    return use_weight(graph, constant);
+}
+
+Tensor apply(pyllm_op op, const std::vector<Tensor> &operands, const pyllm_op_options &options = {}) {
+    std::vector<pyllm_tensor *> inputs;
+    for (const Tensor &operand : operands)
+        inputs.push_back(operand.pointer);
+    return make_tensor(operands[0].graph, pyllm_apply, op, inputs.data(), inputs.size(), &options);
+}
+
+template <typename Value> pyllm_op_options option(Value pyllm_op_options::*member, Value value) {
+    pyllm_op_options options{};
+    options.*member = value;
+    return options;
+}
+
+int fixed_axis(const std::string &op, const Tensor &x, int axis) {
+    int fixed = axis < 0 ? axis + x.layout().rank : axis - x.symbolic_axes();
+    if (fixed < 0 || fixed >= x.layout().rank)
+        refuse(op + ": axis " + std::to_string(axis) + " is symbolic or does not exist");
+    return fixed;
+}
+
+py::tuple shape_of(const Tensor &x) {
+    py::list shape = py::cast(x.row_shape());
+    if (x.symbolic_axes())
+        shape.insert(0, Dimension{x.layout().rows});
+    return shape;
+}
+
+// Splits a shape into its symbolic axis, if it has one, and the others.
+std::pair<pyllm_rows, Shape> parse_shape(const std::string &op, const py::sequence &shape) {
+    bool symbolic = shape.size() > 0 && py::isinstance<Dimension>(shape[0]);
+    Shape fixed;
+    for (size_t axis = symbolic; axis < shape.size(); axis++)
+        fixed.push_back(py::int_(shape[axis]));
+    if (fixed.size() > PYLLM_MAX_RANK)
+        refuse(op + ": a shape has at most " + std::to_string(PYLLM_MAX_RANK) + " fixed axes");
+    return {symbolic ? shape[0].cast<Dimension>().rows : PYLLM_ROWS_NONE, fixed};
+}
+
+Shape parse_row_shape(const std::string &op, const Tensor &x, const py::sequence &shape) {
+    auto [rows, fixed] = parse_shape(op, shape);
+    if (rows != x.layout().rows)
+        refuse(op + ": the new shape must keep the symbolic axis of " + std::string(py::repr(shape_of(x))));
+    return fixed;
+}
+
+Tensor input(const GraphPointer &graph, const py::sequence &shape, bool integer) {
+    auto [rows, fixed] = parse_shape("input", shape);
+    pyllm_layout layout{integer ? PYLLM_I32 : PYLLM_F32, rows, static_cast<int>(fixed.size()), {}};
+    std::copy(fixed.begin(), fixed.end(), layout.shape);
+    Tensor result = make_tensor(graph, pyllm_input, graph->pointer, &layout);
+    graph->inputs.push_back(result.pointer);
+    return result;
+}
+
+Tensor reshape_row(const Tensor &x, Shape shape) {
+    if (auto unknown = std::find(shape.begin(), shape.end(), -1); unknown != shape.end()) {
+        int64_t left = 1;
+        for (int64_t size : x.row_shape())
+            left *= size;
+        for (int64_t size : shape)
+            left /= std::max<int64_t>(size, 1);
+        *unknown = std::max<int64_t>(left, 1);
+    }
+    return make_tensor(x.graph, pyllm_reshape, x.pointer, shape.size(), shape.data());
+}
+
+// NumPy's basic indexing. The symbolic axis takes only ":".
+Tensor index(Tensor x, const py::object &key) {
+    py::list items = py::isinstance<py::tuple>(key) ? py::tuple(key) : py::make_tuple(key);
+    py::slice all{py::none(), py::none(), py::none()};
+    int axes = x.symbolic_axes() + x.layout().rank, named_axes = 0;
+    for (py::handle item : items)
+        named_axes += !item.is_none() && !item.is(py::ellipsis());
+    if (named_axes > axes)
+        refuse("index: too many indices for " + std::string(py::repr(shape_of(x))));
+
+    Shape shape;
+    int axis = -x.symbolic_axes();
+    auto keep_axes = [&](int end) {
+        for (; axis < std::min(end, x.layout().rank); axis++)
+            if (axis >= 0)
+                shape.push_back(x.layout().shape[axis]);
+    };
+    for (py::handle item : items) {
+        if (item.is(py::ellipsis())) {
+            keep_axes(axis + axes - named_axes);
+        } else if (item.equal(all)) {
+            keep_axes(axis + 1);
+        } else if (axis < 0 || (axis == x.layout().rank && !item.is_none())) {
+            refuse("index: the symbolic axis stays first and whole, and only one ellipsis is allowed");
+        } else if (item.is_none()) {
+            shape.push_back(1);
+        } else if (py::isinstance<py::slice>(item)) {
+            py::ssize_t start, stop, step, length;
+            if (!item.cast<py::slice>().compute(x.layout().shape[axis], &start, &stop, &step, &length))
+                throw py::error_already_set();
+            x = make_tensor(x.graph, pyllm_slice, x.pointer, axis, start, stop, step);
+            keep_axes(axis + 1);
+        } else {
+            int64_t position = item.cast<int>();
+            position += position < 0 ? x.layout().shape[axis] : 0;
+            x = make_tensor(x.graph, pyllm_slice, x.pointer, axis++, position, position + 1, 1);
+        }
+    }
+    keep_axes(x.layout().rank);
+    return shape == x.row_shape() ? x : reshape_row(x, shape);
+}
+
+Tensor named(Tensor x, const std::string &name) {
+    auto &names = x.graph->names;
+    if (std::any_of(names.begin(), names.end(), [&](const auto &entry) { return entry.first == name; }))
+        refuse("named: two tensors are called '" + name + "'");
+    if (pyllm_op op = pyllm_tensor_op(x.pointer); op == PYLLM_OP_INPUT || op == PYLLM_OP_WEIGHT || op == PYLLM_OP_VIEW)
+        x = apply(PYLLM_OP_COPY, {x}); // a callback needs values of their own
+    names.emplace_back(name, x.pointer);
+    return x;
+}
+
+py::dict names_of(const GraphPointer &graph) {
+    py::dict names;
+    for (const auto &[name, tensor] : graph->names)
+        names[py::str(name)] = Tensor{graph, tensor};
+    return names;
+}
+
+std::vector<Tensor> inputs_of(const GraphPointer &graph) {
+    std::vector<Tensor> inputs;
+    for (pyllm_tensor *tensor : graph->inputs)
+        inputs.push_back({graph, tensor});
+    return inputs;
+}
+
+py::tuple moe_route(const Tensor &logits, int used, bool sigmoid, bool normalize) {
+    Tensor both = apply(PYLLM_OP_MOE_ROUTE, {logits}, option(&pyllm_op_options::route, {used, sigmoid, normalize}));
+    auto part = [&](int number) { return index(both, py::make_tuple(py::ellipsis(), number, py::slice(0, used, 1))); };
+    return py::make_tuple(make_tensor(both.graph, pyllm_reinterpret, part(0).pointer, PYLLM_I32), part(1));
+}
+
+void bind_dimension(py::module_ &module) {
+    auto name = [](Dimension self) { return std::string(self.rows == PYLLM_ROWS_TOKENS ? "tokens" : "outputs"); };
+    py::class_<Dimension> dimension(module, "Dimension");
+    dimension.def("__repr__", name)
+        .def(
+            "__eq__", [](Dimension self, Dimension other) { return self.rows == other.rows; }, py::is_operator())
+        .def("__hash__", [](Dimension self) { return static_cast<int>(self.rows); });
+    for (const char *method : {"__int__", "__index__", "__bool__"})
+        dimension.def(method, [name](Dimension self) {
+            refuse("the number of " + name(self) + " is not known while a graph is built");
+        });
+    module.attr("TOKENS") = Dimension{PYLLM_ROWS_TOKENS};
+    module.attr("OUTPUTS") = Dimension{PYLLM_ROWS_OUTPUTS};
+}
+
+void bind_tensor(py::module_ &module) {
+    py::class_<Tensor> tensor(module, "Tensor");
+    tensor.attr("__array_ufunc__") = py::none(); // so that `array * tensor` comes here
+    tensor.def_readonly("graph", &Tensor::graph)
+        .def_property_readonly("shape", shape_of)
+        .def_property_readonly("_capsule", [](const Tensor &x) { return py::capsule(x.pointer, "pyllm_tensor"); })
+        .def("__repr__",
+             [](const Tensor &x) {
+                 return py::str("<Tensor {} {}>").format(pyllm_type_name(x.layout().type), shape_of(x));
+             })
+        .def("__bool__", [](const Tensor &) { refuse("a tensor has no values while a graph is built"); })
+        .def("__getitem__", index)
+        .def("__neg__",
+             [](const Tensor &x) { return apply(PYLLM_OP_MULTIPLY, {x, to_tensor(x.graph, py::float_(-1.0))}); })
+        .def("named", named, "name"_a)
+        .def("reshape", [](const Tensor &x,
+                           const py::args &shape) { return reshape_row(x, parse_row_shape("reshape", x, shape)); })
+        .def("broadcast_to",
+             [](const Tensor &x, const py::args &shape) {
+                 Shape fixed = parse_row_shape("broadcast", x, shape);
+                 return make_tensor(x.graph, pyllm_broadcast, x.pointer, fixed.size(), fixed.data());
+             })
+        .def(
+            "swap_axes",
+            [](const Tensor &x, int first, int second) {
+                return make_tensor(x.graph, pyllm_transpose, x.pointer, fixed_axis("swap_axes", x, first),
+                                   fixed_axis("swap_axes", x, second));
+            },
+            "first"_a, "second"_a)
+        .def(
+            "sum",
+            [](const Tensor &x, int axis) {
+                return apply(PYLLM_OP_SUM, {x}, option(&pyllm_op_options::axis, fixed_axis("sum", x, axis)));
+            },
+            "axis"_a);
+
+    const std::pair<std::string, pyllm_op> operators[] = {
+        {"add", PYLLM_OP_ADD}, {"sub", PYLLM_OP_SUBTRACT}, {"mul", PYLLM_OP_MULTIPLY}, {"truediv", PYLLM_OP_DIVIDE}};
+    for (const auto &entry : operators) {
+        pyllm_op op = entry.second;
+        tensor.def(("__" + entry.first + "__").c_str(),
+                   [op](const Tensor &x, py::handle other) { return apply(op, {x, to_tensor(x.graph, other)}); });
+        tensor.def(("__r" + entry.first + "__").c_str(),
+                   [op](const Tensor &x, py::handle other) { return apply(op, {to_tensor(x.graph, other), x}); });
+    }
+}
+
+void bind_ops(py::module_ &module) {
+    for (pyllm_op op : {PYLLM_OP_COPY, PYLLM_OP_SELECT_OUTPUTS, PYLLM_OP_EXP, PYLLM_OP_SIGMOID, PYLLM_OP_TANH,
+                        PYLLM_OP_RELU, PYLLM_OP_SILU, PYLLM_OP_GELU, PYLLM_OP_SOFTMAX})
+        module.def(pyllm_op_name(op), [op](const Tensor &x) { return apply(op, {x}); }, "x"_a);
+    for (pyllm_op op : {PYLLM_OP_RMS_NORM, PYLLM_OP_LAYER_NORM})
+        module.def(
+            pyllm_op_name(op),
+            [op](const Tensor &x, float epsilon) {
+                return apply(op, {x}, option(&pyllm_op_options::epsilon, epsilon));
+            },
+            "x"_a, "epsilon"_a);
+    for (pyllm_op op : {PYLLM_OP_GATHER, PYLLM_OP_MATMUL})
+        module.def(
+            pyllm_op_name(op),
+            [op](py::handle weight, const Tensor &x) { return apply(op, {to_tensor(x.graph, weight), x}); }, "weight"_a,
+            "x"_a);
+
+    module.def(
+        "concat",
+        [](const Tensor &a, const Tensor &b, int axis) {
+            return apply(PYLLM_OP_CONCAT, {a, b}, option(&pyllm_op_options::axis, fixed_axis("concat", a, axis)));
+        },
+        "a"_a, "b"_a, "axis"_a);
+    module.def(
+        "rope_table",
+        [](const Tensor &frequencies, float magnitude) {
+            return apply(PYLLM_OP_ROPE_TABLE, {frequencies}, option(&pyllm_op_options::magnitude, magnitude));
+        },
+        "frequencies"_a, "magnitude"_a = 1.0f);
+    module.def(
+        "rope",
+        [](const Tensor &x, const Tensor &table, bool interleaved) {
+            return apply(PYLLM_OP_ROPE, {x, table}, option(&pyllm_op_options::interleaved, interleaved));
+        },
+        "x"_a, "table"_a, py::kw_only(), "interleaved"_a);
+    module.def(
+        "attention",
+        [](const Tensor &queries, const Tensor &keys, const Tensor &values, float scale, int window) {
+            pyllm_attention_options options{scale, window};
+            return make_tensor(queries.graph, pyllm_attention, queries.pointer, keys.pointer, values.pointer, &options);
+        },
+        "queries"_a, "keys"_a, "values"_a, py::kw_only(), "scale"_a, "window"_a = 0);
+    module.def("moe_route", moe_route, "logits"_a, "used"_a, py::kw_only(), "sigmoid"_a = false, "normalize"_a = false);
+    module.def(
+        "expert_matmul",
+        [](py::handle weight, const Tensor &x, const Tensor &choices) {
+            return apply(PYLLM_OP_EXPERT_MATMUL, {to_tensor(x.graph, weight), x, choices});
+        },
+        "weight"_a, "x"_a, "choices"_a);
+}
+
+} // namespace
+
+void bind_tensors(py::module_ &module) {
+    py::class_<Graph, GraphPointer> graph(module, "Graph");
+    bind_dimension(module);
+    bind_tensor(module);
+    bind_ops(module);
+    graph
+        .def(py::init([] {
+            auto created = std::make_shared<Graph>();
+            check(pyllm_graph_create(&created->pointer));
+            return created;
+        }))
+        .def("input", input, "shape"_a, py::kw_only(), "integer"_a = false)
+        .def("constant", to_tensor, "value"_a)
+        .def_property_readonly("inputs", inputs_of)
+        .def_property_readonly("names", names_of)
+        .def_property_readonly("_capsule", [](Graph &self) { return py::capsule(self.pointer, "pyllm_graph"); });
+}

@@ -1,0 +1,100 @@
+// pyllm._graph, part one: the machine, backends and weights.
+#include <optional>
+
+#include "objects.hpp"
+
+using namespace py::literals;
+
+std::shared_ptr<Weight> make_weight(int type, const Shape &shape) {
+    auto weight = std::make_shared<Weight>();
+    weight->type = static_cast<pyllm_type>(type);
+    weight->shape = shape;
+    check(pyllm_weight_create(weight->type, shape.size(), shape.data(), &weight->pointer));
+    return weight;
+}
+
+namespace {
+
+std::shared_ptr<Backend> make_backend(const std::optional<std::string> &name, int threads) {
+    auto backend = std::make_shared<Backend>();
+    check(name == "reference" ? pyllm_reference_backend_create(&backend->pointer)
+                              : pyllm_cpu_backend_create(name ? name->c_str() : nullptr, threads, &backend->pointer));
+    return backend;
+}
+
+std::vector<std::string> instruction_sets() {
+    std::vector<std::string> names;
+    while (const char *name = pyllm_instruction_set(names.size()))
+        names.emplace_back(name);
+    return names;
+}
+
+int64_t count_rows(const Bytes &data, int type, int64_t columns) {
+    size_t row_bytes = pyllm_row_bytes(static_cast<pyllm_type>(type), columns);
+    if (!row_bytes || data.size() % row_bytes)
+        refuse("the data is not whole rows of its type");
+    return data.size() / row_bytes;
+}
+
+Bytes convert(Backend &backend, const Bytes &data, int source_type, int target_type, int64_t columns) {
+    auto source = static_cast<pyllm_type>(source_type), target = static_cast<pyllm_type>(target_type);
+    int64_t rows = count_rows(data, source, columns);
+    Bytes result(Shape{rows, static_cast<int64_t>(pyllm_row_bytes(target, columns))});
+    check_without_gil([&] {
+        return pyllm_convert_rows(backend.pointer, source, data.data(), target, result.mutable_data(), rows, columns);
+    });
+    return result;
+}
+
+std::optional<int64_t> find_non_finite_row(Backend &backend, const Bytes &data, int type, int64_t columns) {
+    int64_t rows = count_rows(data, type, columns), row;
+    check_without_gil([&] {
+        return pyllm_find_non_finite_row(backend.pointer, static_cast<pyllm_type>(type), data.data(), rows, columns,
+                                         &row);
+    });
+    return row < 0 ? std::nullopt : std::optional(row);
+}
+
+void borrow(Weight &weight, const Bytes &data) {
+    check(pyllm_weight_borrow(weight.pointer, data.data(), data.size()));
+    weight.memory = data;
+}
+
+void pack(Weight &weight, const std::shared_ptr<Backend> &backend, const Bytes &data) {
+    check_without_gil([&] { return pyllm_weight_pack(weight.pointer, backend->pointer, data.data(), data.size()); });
+    weight.memory = py::cast(backend);
+}
+
+} // namespace
+
+void bind_weights(py::module_ &module) {
+    module.def("default_threads", pyllm_default_threads);
+    module.def("memory_bytes", pyllm_memory_bytes);
+    module.def("instruction_sets", instruction_sets);
+    module.def(
+        "supports_type",
+        [](int type) {
+            return type != PYLLM_I32 && type < PYLLM_A8_32 && pyllm_type_name(static_cast<pyllm_type>(type));
+        },
+        "type"_a);
+
+    py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend")
+        .def(py::init(&make_backend), "name"_a = py::none(), "threads"_a = 0)
+        .def_property_readonly("name", [](Backend &self) { return pyllm_backend_name(self.pointer); })
+        .def_property_readonly("threads", [](Backend &self) { return pyllm_backend_threads(self.pointer); })
+        .def_property_readonly("_capsule", [](Backend &self) { return py::capsule(self.pointer, "pyllm_backend"); })
+        .def("convert", convert, "data"_a, "source_type"_a, "target_type"_a, "columns"_a)
+        .def("find_non_finite_row", find_non_finite_row, "data"_a, "type"_a, "columns"_a);
+
+    py::class_<Weight, std::shared_ptr<Weight>>(module, "Weight")
+        .def(py::init(&make_weight), "type"_a, "shape"_a)
+        .def_property_readonly("type", [](Weight &self) { return static_cast<int>(self.type); })
+        .def_property_readonly("shape", [](Weight &self) { return py::tuple(py::cast(self.shape)); })
+        .def("borrow", borrow, "data"_a)
+        .def("pack", pack, "backend"_a.none(false), "data"_a);
+}
+
+PYBIND11_MODULE(_graph, module) {
+    bind_weights(module);
+    bind_tensors(module);
+}

@@ -1,0 +1,101 @@
+/* The primitives in plain C, for any processor. This file also defines what every instruction set must supply. */
+#pragma once
+
+#include "quant/half.h"
+
+enum { LANES = 4, VECTOR_REGISTERS = 16 };
+
+#include "cpu/isa/types.h"
+
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
+
+#define EACH_LANE(lane, count) for (int lane = 0; lane < (count); lane++)
+
+/* Fused where the processor can. Either way it rounds alike wherever it is used. */
+INLINE reals multiply_add(reals a, reals b, reals c) { return a * b + c; }
+
+/* These give `b` if either is NaN. */
+INLINE reals maximum(reals a, reals b) { return (reals)(((integers)a & (a > b)) | ((integers)b & ~(a > b))); }
+INLINE reals minimum(reals a, reals b) { return (reals)(((integers)a & (a < b)) | ((integers)b & ~(a < b))); }
+INLINE integers maximum_integers(integers a, integers b) { return (a & (a > b)) | (b & ~(a > b)); }
+
+/* The first `count` lanes. The other lanes load as zeros, and their memory is not touched. */
+INLINE reals load_first(const float *source, int count) {
+    reals result = {0};
+    EACH_LANE(lane, count) { result[lane] = source[lane]; }
+    return result;
+}
+
+INLINE void store_first(float *target, reals values, int count) {
+    EACH_LANE(lane, count) { target[lane] = values[lane]; }
+}
+
+/* The 16-bit float in the low half of each word. */
+INLINE reals low_half(words halves) {
+    words magnitude = (halves & 0x7fff) << 13, sign = (halves & 0x8000) << 16;
+    words not_finite = (words)((integers)magnitude >= 0x7c00 << 13) & 0x7f800000;
+    return (reals)((words)((reals)magnitude * 0x1p112f) | not_finite | sign);
+}
+
+INLINE reals high_half(words halves) { return low_half(halves >> 16); }
+
+INLINE reals load_halves(const void *source) {
+    uint16_t halves __attribute__((vector_size(2 * LANES)));
+    memcpy(&halves, source, sizeof halves);
+    return low_half(__builtin_convertvector(halves, words));
+}
+
+INLINE void store_halves(uint16_t *target, reals values) {
+    EACH_LANE(lane, LANES) { target[lane] = half_from_float(values[lane]); }
+}
+
+/* Stores lanes that are within -127 to 127 as bytes. */
+INLINE void store_bytes(int8_t *target, integers values) {
+    EACH_LANE(lane, LANES) { target[lane] = values[lane]; }
+}
+
+/* Loads four consecutive words from each of LANES rows. Lane r of result w is word w of row r. */
+INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
+    EACH_LANE(lane, LANES) {
+        words row;
+        memcpy(&row, source + lane * row_stride, sizeof row);
+        for (int word = 0; word < 4; word++)
+            result[word][lane] = row[word];
+    }
+}
+
+/* Two signed bytes of each word, widened to a pair of 16-bit numbers. */
+INLINE words pair_of_bytes(words bytes, int first, int second) {
+    words pair = (bytes >> 8 * first & 0xff) << 8 | bytes >> 8 * second << 24;
+    return (words)((shorts)pair >> 8);
+}
+
+/* Adds to each lane the dot product of its two pairs. */
+INLINE integers pair_dot(integers total, words a, words b) {
+    return total + ((integers)(a << 16) >> 16) * ((integers)(b << 16) >> 16) +
+           ((integers)a >> 16) * ((integers)b >> 16);
+}
+
+/* Dot products of unsigned codes with signed activations, four bytes (a quad) to a lane.
+ *
+ * A partial sum starts as zeros, and its form is the instruction set's own: here, two 16-bit sums. It holds
+ * dot_capacity(bits) quads of such codes without overflow, a power of two, or 0 if the codes are too wide. */
+INLINE int dot_capacity(int bits) { return 128 >> bits; }
+
+INLINE words dot_accumulate(words partial, words codes, words activations) {
+    shorts even = (shorts)(codes & 0x00ff00ff) * ((shorts)((unsigned_shorts)activations << 8) >> 8);
+    shorts odd = (shorts)((unsigned_shorts)codes >> 8) * ((shorts)activations >> 8);
+    return (words)((shorts)partial + even + odd);
+}
+
+/* One signed byte of each word, in the form that dot_finish takes. */
+INLINE words dot_scale(words bytes, int index) { return pair_of_bytes(bytes, index, index); }
+
+/* total + partial * scale */
+INLINE integers dot_finish(integers total, words partial, words scale) { return pair_dot(total, partial, scale); }
+
+/* partial * scale, for a small constant scale */
+INLINE integers dot_widen(words partial, int scale) {
+    return (((integers)(partial << 16) >> 16) + ((integers)partial >> 16)) * scale;
+}

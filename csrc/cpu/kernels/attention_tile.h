@@ -1,0 +1,81 @@
+/* The inner loop of both products of attention: a few rows of floats times part of a page. Part of attention.c. */
+#pragma once
+
+#include "cpu/kernels/kernels.h"
+
+enum {
+    GROUP = KEY_GROUP, /* columns come in groups of this many: positions of keys, or elements of values */
+    GROUP_VECTORS = GROUP / LANES,
+    MOST_SUMS = VECTOR_REGISTERS * 3 / 4,
+    TILE_ROWS = MOST_SUMS / GROUP_VECTORS < 6 ? MOST_SUMS / GROUP_VECTORS : 6,
+};
+
+/* result[row][column] (+)= the sum over steps of left[row][step] * right[step][column], in the order of the steps. */
+struct tile_product {
+    const float *left;
+    int64_t left_stride;
+    const char *right;
+    int64_t step_stride, group_stride; /* in elements */
+    ptrdiff_t upcoming;                /* from `right` to the memory that the next product reads */
+    int steps, groups;
+    float *result;
+    int64_t result_stride;
+    bool accumulate;
+};
+
+#define EACH_TILE_SUM(row, vector, rows, vectors)      \
+    UNROLLED                                           \
+    for (int vector = 0; vector < (vectors); vector++) \
+        UNROLLED                                       \
+    for (int row = 0; row < (rows); row++)
+
+INLINE void multiply_groups(pyllm_type type, int rows, int groups, const struct tile_product *product,
+                            int first_group) {
+    const int element = format_of(type).block_bytes, vectors = groups * GROUP_VECTORS;
+    const int64_t group_bytes = product->group_stride * element, step_bytes = product->step_stride * element;
+    const char *right = product->right + first_group * group_bytes;
+    float *result = product->result + first_group * GROUP;
+    reals sums[TILE_ROWS][MOST_SUMS];
+    EACH_TILE_SUM(row, vector, rows, vectors) {
+        sums[row][vector] =
+            product->accumulate ? load(result + row * product->result_stride + vector * LANES) : splat(0);
+    }
+    for (int64_t step = 0; step < product->steps; step++, right += step_bytes) {
+        EACH_TILE_SUM(row, vector, rows, vectors) {
+            const char *source =
+                right + vector / GROUP_VECTORS * group_bytes + vector % GROUP_VECTORS * LANES * element;
+            if (row == 0 && vector % GROUP_VECTORS == 0)
+                __builtin_prefetch(source + product->upcoming);
+            reals cached = type == PYLLM_F16 ? load_halves(source) : load((const float *)source);
+            sums[row][vector] =
+                multiply_add(splat(product->left[row * product->left_stride + step]), cached, sums[row][vector]);
+        }
+    }
+    EACH_TILE_SUM(row, vector, rows, vectors) {
+        store(result + row * product->result_stride + vector * LANES, sums[row][vector]);
+    }
+}
+
+INLINE void multiply_rows(pyllm_type type, int rows, const struct tile_product *product) {
+    /* Fewer rows take more columns at once, to keep enough additions in flight. */
+    const int fitting = MOST_SUMS / (rows * GROUP_VECTORS), widest = fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+    int group = 0;
+    for (; group + widest <= product->groups; group += widest)
+        multiply_groups(type, rows, widest, product, group);
+    for (; widest > 1 && group < product->groups; group++)
+        multiply_groups(type, rows, 1, product, group);
+}
+
+INLINE void multiply_typed(pyllm_type type, int rows, const struct tile_product *product) {
+    UNROLLED
+    for (int constant = 1; constant <= TILE_ROWS; constant++)
+        if (rows == constant)
+            multiply_rows(type, constant, product);
+}
+
+static void multiply_tile(pyllm_type type, int rows, const struct tile_product *product) {
+    if (type == PYLLM_F16)
+        multiply_typed(PYLLM_F16, rows, product);
+    else
+        multiply_typed(PYLLM_F32, rows, product);
+}

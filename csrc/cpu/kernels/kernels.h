@@ -1,0 +1,21 @@
+/* What the files of one instruction set's build share. */
+#pragma once
+
+#include "cpu/instruction_set.h"
+#include "cpu/kernels/vector.h"
+
+/* Gives a symbol the prefix of its instruction set, which the build defines as ISA_PREFIX. */
+#define ISA(name) JOIN(ISA_PREFIX, name)
+#define JOIN(prefix, name) JOIN_EXPANDED(prefix, name)
+#define JOIN_EXPANDED(prefix, name) prefix##_##name
+
+/* Two vectors of rows: each broadcast of an activation then feeds two products. */
+enum { PANEL_VECTORS = 2, PANEL_HEIGHT = PANEL_VECTORS * LANES };
+
+row_function ISA(binary), ISA(unary), ISA(sum), ISA(norm), ISA(softmax), ISA(moe_route), ISA(round);
+row_function ISA(rope_table), ISA(rope), ISA(cache_write);
+void ISA(resolve_matmul)(struct kernel *kernel, int64_t max_rows);
+void ISA(resolve_attention)(struct kernel *kernel, int64_t max_rows);
+
+/* Writes `columns` columns of a panel from `height` rows that are `row_stride` bytes apart. */
+void ISA(interleave)(pyllm_type type, const char *rows, size_t row_stride, int height, int64_t columns, char *panel);

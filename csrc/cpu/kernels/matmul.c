@@ -1,0 +1,168 @@
+/* Splits a product, with one matrix or with chosen experts, into tasks and pieces for the loops of product.h. */
+#include <stdalign.h>
+
+#include "cpu/kernels/product.h"
+
+enum {
+    /* Enough tokens to make unpacking a small cost, and few enough for their activations to stay in level 2. */
+    BATCH_TOKENS = 128,
+    /* A task of this many weights times tokens takes microseconds, against tens of nanoseconds to claim it. */
+    TASK_PRODUCTS = 1 << 16,
+};
+
+/* Consecutive product rows that use one matrix. */
+struct batch {
+    int64_t matrix, first;
+    int count;
+};
+
+/* The workspace: a task is some panels of one batch. */
+struct work {
+    struct product_kernels kernels;
+    int64_t panels_per_task, tasks_per_batch;
+    struct product_row *rows;
+    struct batch batches[]; /* then the rows, and then a count for each matrix */
+};
+
+struct scratch {
+    alignas(CACHE_LINE) words unpacked[2 * PIECE_BYTES / sizeof(words)];
+    alignas(CACHE_LINE) char interleaved[PIECE_BYTES + PIECE_BYTES / 8];
+    /* The last panel may have more rows than the output has room for. */
+    alignas(CACHE_LINE) float edge_outputs[BATCH_TOKENS][PANEL_HEIGHT];
+    struct product_row edge_rows[BATCH_TOKENS];
+};
+
+static int64_t most_batches(const pyllm_weight *weight, int64_t vectors) {
+    return vectors / BATCH_TOKENS + smaller(weight->matrices, vectors);
+}
+
+/* Sorts the vectors by matrix into `rows`. `ends` gets where each matrix's end, unless a choice is out of range. */
+static bool sort_rows(const pyllm_tensor *node, const struct step *step, struct product_row *rows, int64_t *ends) {
+    const pyllm_weight *weight = node->inputs[0]->weight;
+    const pyllm_tensor *x = node->inputs[1], *choices = node->op == PYLLM_OP_EXPERT_MATMUL ? node->inputs[2] : NULL;
+    int64_t count = row_count(node, step), vectors = row_vectors(node);
+    memset(ends, 0, (weight->matrices + 1) * sizeof *ends);
+    for (int64_t row = 0; choices && row < count; row++) {
+        const uint32_t *matrices = tensor_row(choices, row, NULL);
+        for (int64_t vector = 0; vector < vectors; vector++) {
+            if (matrices[vector] >= weight->matrices)
+                return false;
+            ends[matrices[vector] + 1]++;
+        }
+    }
+    for (int64_t matrix = 1; matrix < weight->matrices; matrix++)
+        ends[matrix] += ends[matrix - 1];
+
+    /* A single vector serves all of a token's experts. */
+    size_t input_stride = row_vectors(x) > 1 ? pyllm_row_bytes(x->layout.type, weight->columns) : 0;
+    for (int64_t row = 0; row < count; row++) {
+        const uint32_t *matrices = choices ? tensor_row(choices, row, NULL) : NULL;
+        const char *input = tensor_row(x, row, NULL);
+        float *output = tensor_row(node, row, NULL);
+        for (int64_t vector = 0; vector < vectors; vector++, input += input_stride, output += weight->rows)
+            rows[ends[matrices ? matrices[vector] : 0]++] = (struct product_row){input, output};
+    }
+    return true;
+}
+
+static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED int threads) {
+    const pyllm_tensor *node = kernel->node;
+    const pyllm_weight *weight = node->inputs[0]->weight;
+    pyllm_type type = weight->layout.type;
+    int64_t vectors = row_count(node, step) * row_vectors(node);
+    struct work *work = kernel->workspace;
+    work->kernels = is_quantized(type) ? ISA(quantized_products)(type) : ISA(float_products)(type);
+    work->rows = (struct product_row *)(work->batches + most_batches(weight, vectors));
+    int64_t *ends = (int64_t *)(work->rows + vectors);
+    if (!sort_rows(node, step, work->rows, ends)) {
+        step->bad_index = node;
+        return 0;
+    }
+
+    int64_t batch_count = 0;
+    for (int64_t matrix = 0, first = 0; matrix < weight->matrices; matrix++) {
+        for (int64_t left; (left = ends[matrix] - first) > 0; first += work->batches[batch_count++].count) {
+            /* Batches of equal size, in whole tiles. */
+            int64_t share = round_up(divide_up(left, divide_up(left, BATCH_TOKENS)), work->kernels.tile_tokens);
+            work->batches[batch_count] = (struct batch){matrix, first, smaller(smaller(share, BATCH_TOKENS), left)};
+        }
+    }
+    work->panels_per_task = divide_up(TASK_PRODUCTS, PANEL_HEIGHT * weight->columns * (vectors / batch_count));
+    work->tasks_per_batch = divide_up(panels_per_matrix(weight, PANEL_HEIGHT), work->panels_per_task);
+    return batch_count * work->tasks_per_batch;
+}
+
+/* Interleaves a piece of a weight that is used in place, and starts fetching the piece after it. */
+static const char *interleave_piece(const pyllm_weight *weight, const char *rows, int height, int64_t column,
+                                    int columns, char *panel) {
+    pyllm_type type = weight->layout.type;
+    size_t stride = pyllm_row_bytes(type, weight->columns), start = pyllm_row_bytes(type, column);
+    ISA(interleave)(type, rows + start, stride, height, columns, panel);
+    return panel;
+}
+
+static void multiply_panel(const struct product_kernels *kernels, const pyllm_weight *weight, int64_t matrix,
+                           int64_t first_row, const struct product_row *rows, int count, int64_t output_offset,
+                           struct scratch *scratch) {
+    pyllm_type type = weight->layout.type;
+    int height = smaller(PANEL_HEIGHT, weight->rows - first_row);
+    /* Either way the panel's bytes are consecutive, and the next panel's follow. */
+    size_t piece_bytes = panel_bytes(type, kernels->piece_columns, PANEL_HEIGHT);
+    size_t whole_bytes = panel_bytes(type, weight->columns, PANEL_HEIGHT);
+    const char *start =
+        weight->data +
+        (weight->panel_height
+             ? (matrix * panels_per_matrix(weight, PANEL_HEIGHT) + first_row / PANEL_HEIGHT) * whole_bytes
+             : (matrix * weight->rows + first_row) * pyllm_row_bytes(type, weight->columns));
+    size_t input_bytes = pyllm_row_bytes(activation_type(type), kernels->piece_columns);
+
+    for (int64_t index = 0, column = 0; column < weight->columns; index++, column += kernels->piece_columns) {
+        struct piece piece = {.columns = smaller(kernels->piece_columns, weight->columns - column),
+                              .input_offset = index * input_bytes,
+                              .output_offset = output_offset,
+                              .is_first = index == 0};
+        const char *panel = start + index * piece_bytes,
+                   *next = start + smaller((index + 1) * piece_bytes, whole_bytes);
+        if (!weight->panel_height)
+            panel = interleave_piece(weight, start, height, column, piece.columns, scratch->interleaved);
+        if (count == 1) {
+            kernels->multiply_one(panel, &piece, rows);
+            continue;
+        }
+        int64_t steps = divide_up(count, kernels->tile_tokens) * divide_up(piece.columns, kernels->step_columns);
+        size_t bytes = smaller(piece_bytes, whole_bytes);
+        struct lookahead lookahead = {next, next + bytes, divide_up(bytes, steps * CACHE_LINE)};
+        kernels->unpack(panel, piece.columns, scratch->unpacked);
+        kernels->multiply_many(scratch->unpacked, &piece, rows, count, lookahead);
+    }
+}
+
+static void compute_task(const struct kernel *kernel, UNUSED const struct step *step, int64_t task, char *memory) {
+    const pyllm_weight *weight = kernel->node->inputs[0]->weight;
+    const struct work *work = kernel->workspace;
+    const struct batch *batch = &work->batches[task / work->tasks_per_batch];
+    const struct product_row *rows = work->rows + batch->first;
+    struct scratch *scratch = (struct scratch *)memory;
+
+    int64_t first = task % work->tasks_per_batch * work->panels_per_task * PANEL_HEIGHT;
+    int64_t end = smaller(first + work->panels_per_task * PANEL_HEIGHT, weight->rows);
+    for (; first + PANEL_HEIGHT <= end; first += PANEL_HEIGHT)
+        multiply_panel(&work->kernels, weight, batch->matrix, first, rows, batch->count, first, scratch);
+    if (first == end)
+        return;
+    for (int index = 0; index < batch->count; index++)
+        scratch->edge_rows[index] = (struct product_row){rows[index].input, scratch->edge_outputs[index]};
+    multiply_panel(&work->kernels, weight, batch->matrix, first, scratch->edge_rows, batch->count, 0, scratch);
+    for (int index = 0; index < batch->count; index++)
+        memcpy(rows[index].output + first, scratch->edge_outputs[index], (end - first) * sizeof(float));
+}
+
+void ISA(resolve_matmul)(struct kernel *kernel, int64_t max_rows) {
+    const pyllm_weight *weight = kernel->node->inputs[0]->weight;
+    int64_t vectors = max_rows * row_vectors(kernel->node);
+    kernel->prepare = prepare;
+    kernel->compute_task = compute_task;
+    kernel->scratch_bytes = sizeof(struct scratch);
+    kernel->workspace_bytes = sizeof(struct work) + most_batches(weight, vectors) * sizeof(struct batch) +
+                              vectors * sizeof(struct product_row) + (weight->matrices + 1) * sizeof(int64_t);
+}

@@ -1,0 +1,76 @@
+/* What happens to keys before attention: rotation, and the write into the cache. */
+#include "cpu/kernels/kernels.h"
+#include "quant/half.h"
+
+/* Once a token, for all layers and heads. */
+void ISA(rope_table)(const pyllm_tensor *node, struct row row) {
+    const float *frequencies = input_row(node, 0, row);
+    float *table = result_row(node, row), position = row.step->positions[row.index];
+    int pairs = last_size(node);
+    for (int pair = 0; pair < pairs; pair++) {
+        table[pair] = cosf(position * frequencies[pair]) * node->options.magnitude;
+        table[pairs + pair] = sinf(position * frequencies[pair]) * node->options.magnitude;
+    }
+}
+
+static void rotate_neighbours(const float *x, const float *table, int pairs, int heads, int size, float *result) {
+    EACH_VECTOR(i, lanes, 2 * pairs) {
+        reals cosines = {0}, sines = {0};
+        for (int lane = 0; lane < lanes; lane++) {
+            cosines[lane] = table[(i + lane) / 2];
+            sines[lane] = table[pairs + (i + lane) / 2];
+        }
+        sines = choose((lane_numbers() & 1) == 0, -sines, sines);
+        for (int at = i; at < heads * size; at += size) {
+            reals own = load_lanes(x + at, lanes), partner = (reals)swap_lanes((integers)own, 1);
+            store_lanes(result + at, multiply_add(own, cosines, partner * sines), lanes);
+        }
+    }
+}
+
+static void rotate_halves(const float *x, const float *table, int pairs, int heads, int size, float *result) {
+    EACH_VECTOR(i, lanes, pairs) {
+        reals cosines = load_lanes(table + i, lanes), sines = load_lanes(table + pairs + i, lanes);
+        for (int at = i; at < heads * size; at += size) {
+            reals a = load_lanes(x + at, lanes), b = load_lanes(x + at + pairs, lanes);
+            store_lanes(result + at, multiply_add(a, cosines, b * -sines), lanes);
+            store_lanes(result + at + pairs, multiply_add(b, cosines, a * sines), lanes);
+        }
+    }
+}
+
+void ISA(rope)(const pyllm_tensor *node, struct row row) {
+    const float *x = input_row(node, 0, row), *table = input_row(node, 1, row);
+    float *result = result_row(node, row);
+    int size = last_size(node), pairs = last_size(node->inputs[1]);
+    if (2 * pairs < size)
+        memcpy(result, x, row_bytes(node));
+    (node->options.interleaved ? rotate_neighbours : rotate_halves)(x, table, pairs, row_vectors(node), size, result);
+}
+
+INLINE void write_elements(pyllm_type type, const float *source, int count, void *page, int64_t offset, int stride) {
+    if (type == PYLLM_F32) {
+        for (int i = 0; i < count; i++)
+            ((float *)page)[offset + i * stride] = source[i];
+        return;
+    }
+    uint16_t *target = (uint16_t *)page + offset;
+    EACH_VECTOR(i, lanes, count) {
+        reals saturated = minimum(splat(HALF_MAX), maximum(splat(-HALF_MAX), load_lanes(source + i, lanes)));
+        uint16_t halves[LANES];
+        store_halves(stride == 1 ? target + i : halves, saturated); /* rows of values have room for whole vectors */
+        for (int lane = 0; stride > 1 && lane < lanes; lane++)
+            target[(i + lane) * stride] = halves[lane];
+    }
+}
+
+void ISA(cache_write)(const pyllm_tensor *node, struct row row) {
+    const struct cache_layer *layer = &node->cache_layer;
+    const float *keys = input_row(node, 0, row), *values = input_row(node, 1, row);
+    int32_t position = row.step->positions[row.index], slot = position % PAGE_TOKENS;
+    char *page = page_at(row.step, row.index, position);
+    for (int head = 0; head < layer->heads; head++, keys += layer->key_size, values += layer->value_size) {
+        write_elements(row.step->cache_type, keys, layer->key_size, page, key_offset(layer, head, slot), KEY_GROUP);
+        write_elements(row.step->cache_type, values, layer->value_size, page, value_offset(layer, head, slot), 1);
+    }
+}

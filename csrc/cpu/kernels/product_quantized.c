@@ -1,0 +1,225 @@
+/* Products with quantized weights, written once for every format in the terms of quant/format.h.
+ *
+ * Within a block the sums are exact integers. Blocks then fold into a float in order. */
+#include "cpu/kernels/product.h"
+
+/* One vector's worth of the rows of a block in a panel. */
+typedef struct {
+    const char *half, *words;
+} block_view;
+
+INLINE words block_word(block_view block, int index) { return load_words(block.words + index * 4 * PANEL_HEIGHT); }
+INLINE reals block_half(block_view block) { return load_halves(block.half); }
+
+#include "quant/unpack.h"
+
+enum {
+    TILE_TOKENS = VECTOR_REGISTERS == 32 ? 6 : 4,
+    RUN = 32, /* the columns in one turn of the inner loop */
+};
+
+/* Codes too wide for the instruction set's products are multiplied as two planes of nibbles. */
+INLINE int plane_count(pyllm_type type) { return dot_capacity(format_of(type).code_bits) ? 1 : 2; }
+INLINE int group_count(pyllm_type type) { return format_of(type).block_size / format_of(type).group_size; }
+
+/* What the products need of a block. Unpacked, it is these fields in this order, each as PANEL_VECTORS vectors. */
+enum field { FACTOR, OFFSET, SCALE, MINIMUM_PAIR, CODES, END };
+
+INLINE int field_start(pyllm_type type, enum field field) {
+    int groups = group_count(type) > 1 ? group_count(type) : 0, quads = format_of(type).block_size / 4;
+    return smaller(field, SCALE) + (field > SCALE) * groups + (field > MINIMUM_PAIR) * groups / 2 +
+           (field > CODES) * quads * plane_count(type);
+}
+
+struct block {
+    pyllm_type type;
+    bool is_unpacked;
+    const void *data;
+};
+
+INLINE words read_field(struct block block, enum field field, int index, int vector) {
+    pyllm_type type = block.type;
+    if (block.is_unpacked)
+        return ((const words *)block.data)[(field_start(type, field) + index) * PANEL_VECTORS + vector];
+
+    const char *start = block.data, *first_word = start + format_of(type).has_half * 2 * PANEL_HEIGHT;
+    block_view view = {start + vector * 2 * LANES, first_word + vector * sizeof(words)};
+    switch (field) {
+    case FACTOR: return (words)unpack_factor(type, view);
+    case OFFSET: return (words)unpack_offset(type, view);
+    case SCALE: return dot_scale(unpack_scales(type, view, index / 4), index % 4);
+    case MINIMUM_PAIR: return pair_of_bytes(unpack_minimums(type, view, index / 2), index % 2 * 2, index % 2 * 2 + 1);
+    default:
+        if (plane_count(type) == 1)
+            return unpack_codes(type, view, index);
+        return unpack_codes(type, view, index % 8) >> index / 8 * 4 & EACH_BYTE(0x0f);
+    }
+}
+
+#define EACH_SUM(token, vector, tokens)            \
+    UNROLLED                                       \
+    for (int token = 0; token < (tokens); token++) \
+        UNROLLED                                   \
+    for (int vector = 0; vector < PANEL_VECTORS; vector++)
+
+/* Sums `count` quads of the codes from `first` on, against the activations at `offset` in each of `x`. */
+INLINE void sum_quads(struct block block, int first, int count, int tokens, const char *const x[], size_t offset,
+                      words partials[][PANEL_VECTORS]) {
+    EACH_SUM(token, vector, tokens) { partials[token][vector] = (words){0}; }
+    UNROLLED
+    for (int quad = 0; quad < count; quad++) {
+        EACH_SUM(token, vector, tokens) {
+            partials[token][vector] =
+                dot_accumulate(partials[token][vector], read_field(block, CODES, first + quad, vector),
+                               splat_word(x[token] + offset + 4 * quad));
+        }
+    }
+}
+
+/* A block of 32 columns with one scale. `offset` leads to its activations. */
+INLINE void multiply_plain(struct block block, int tokens, const char *const x[], size_t offset,
+                           reals sums[][PANEL_VECTORS]) {
+    const int planes = plane_count(block.type);
+    const int chain = smaller(8, dot_capacity(format_of(block.type).code_bits / planes));
+    integers totals[TILE_TOKENS][PANEL_VECTORS] = {0};
+    UNROLLED
+    for (int first = 0; first < 8 * planes; first += chain) {
+        words partials[TILE_TOKENS][PANEL_VECTORS];
+        sum_quads(block, first, chain, tokens, x, offset + offsetof(struct activation_32, codes) + first % 8 * 4,
+                  partials);
+        EACH_SUM(token, vector, tokens) {
+            totals[token][vector] += dot_widen(partials[token][vector], first < 8 ? 1 : 16);
+        }
+    }
+    EACH_SUM(token, vector, tokens) {
+        const struct activation_32 *activations = (const void *)(x[token] + offset);
+        reals factor = (reals)read_field(block, FACTOR, 0, vector) * activations->factor;
+        reals sum = multiply_add(factor, to_reals(totals[token][vector]), sums[token][vector]);
+        sums[token][vector] = multiply_add((reals)read_field(block, OFFSET, 0, vector), splat(activations->sum), sum);
+    }
+}
+
+/* One run of a block of 256 columns. */
+INLINE void multiply_run(struct block block, int run, int tokens, const char *const x[], size_t offset,
+                         integers totals[][PANEL_VECTORS]) {
+    const struct format format = format_of(block.type);
+    const int chain = smaller(format.group_size / 4, dot_capacity(format.code_bits));
+    UNROLLED
+    for (int quad = 0; quad < RUN / 4; quad += chain) {
+        int first = run * RUN / 4 + quad, group = run * (RUN / format.group_size) + 4 * quad / format.group_size;
+        words partials[TILE_TOKENS][PANEL_VECTORS];
+        sum_quads(block, first, chain, tokens, x, offset + offsetof(struct activation_256, codes) + 4 * first,
+                  partials);
+        EACH_SUM(token, vector, tokens) {
+            totals[token][vector] =
+                dot_finish(totals[token][vector], partials[token][vector], read_field(block, SCALE, group, vector));
+        }
+    }
+}
+
+/* Adds the minimums' share to the `totals` of all of a block's runs, and folds both into the sums. */
+INLINE void fold_runs(struct block block, int tokens, const char *const x[], size_t offset,
+                      integers totals[][PANEL_VECTORS], reals sums[][PANEL_VECTORS]) {
+    const int groups = group_count(block.type);
+    EACH_SUM(token, vector, tokens) {
+        const struct activation_256 *activations = (const void *)(x[token] + offset);
+        const int16_t *group_sums = groups == 8 ? activations->sums_of_32 : activations->sums_of_16;
+        integers minimums = {0};
+        UNROLLED
+        for (int pair = 0; pair < groups / 2; pair++)
+            minimums =
+                pair_dot(minimums, read_field(block, MINIMUM_PAIR, pair, vector), splat_word(group_sums + 2 * pair));
+        reals value = multiply_add((reals)read_field(block, OFFSET, 0, vector), to_reals(minimums),
+                                   (reals)read_field(block, FACTOR, 0, vector) * to_reals(totals[token][vector]));
+        sums[token][vector] = multiply_add(value, splat(activations->factor), sums[token][vector]);
+    }
+}
+
+INLINE void multiply_piece(struct block block, int tokens, const struct piece *piece, const struct product_row *rows,
+                           struct lookahead *lookahead) {
+    const struct format format = format_of(block.type);
+    const int packed_bytes = format.block_bytes * PANEL_HEIGHT, runs = format.block_size / RUN;
+    const int unpacked_bytes = field_start(block.type, END) * PANEL_VECTORS * sizeof(words);
+    const char *x[TILE_TOKENS];
+    reals sums[TILE_TOKENS][PANEL_VECTORS];
+    EACH_SUM(token, vector, tokens) {
+        x[token] = rows[token].input;
+        sums[token][vector] = load_sum(piece, &rows[token], vector);
+    }
+
+    size_t offset = piece->input_offset;
+    for (int blocks = piece->columns / format.block_size; blocks > 0; blocks--) {
+        const char *upcoming = (const char *)block.data + PREFETCH_BYTES;
+        if (runs == 1) {
+            block.is_unpacked ? advance(lookahead) : prefetch_lines(upcoming, packed_bytes);
+            multiply_plain(block, tokens, x, offset, sums);
+        } else {
+            integers totals[TILE_TOKENS][PANEL_VECTORS] = {0};
+            if (block.is_unpacked) {
+                _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++) {
+                    advance(lookahead);
+                    multiply_run(block, run, tokens, x, offset, totals);
+                }
+            } else {
+                UNROLLED /* unpacking needs constant positions */
+                for (int run = 0; run < runs; run++) {
+                    prefetch_lines(upcoming + run * packed_bytes / runs, packed_bytes / runs);
+                    multiply_run(block, run, tokens, x, offset, totals);
+                }
+            }
+            fold_runs(block, tokens, x, offset, totals, sums);
+        }
+        block.data = (const char *)block.data + (block.is_unpacked ? unpacked_bytes : packed_bytes);
+        offset += format_of(activation_type(block.type)).block_bytes;
+    }
+    EACH_SUM(token, vector, tokens) { store_sum(piece, &rows[token], vector, sums[token][vector]); }
+}
+
+INLINE void unpack_field(struct block block, enum field field, words *restrict unpacked) {
+    const int start = field_start(block.type, field), count = field_start(block.type, field + 1) - start;
+    EACH_SUM(index, vector, count) {
+        unpacked[(start + index) * PANEL_VECTORS + vector] = read_field(block, field, index, vector);
+    }
+}
+
+INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, words *restrict unpacked) {
+    for (int blocks = columns / format_of(type).block_size; blocks > 0; blocks--) {
+        struct block block = {type, false, panel};
+        unpack_field(block, FACTOR, unpacked);
+        unpack_field(block, OFFSET, unpacked);
+        unpack_field(block, SCALE, unpacked);
+        unpack_field(block, MINIMUM_PAIR, unpacked);
+        unpack_field(block, CODES, unpacked);
+        panel += format_of(type).block_bytes * PANEL_HEIGHT;
+        unpacked += field_start(type, END) * PANEL_VECTORS;
+    }
+}
+
+INLINE void multiply_many(pyllm_type type, const words *unpacked, const struct piece *piece,
+                          const struct product_row *rows, int count, struct lookahead lookahead) {
+#define TILE(tokens) multiply_piece((struct block){type, true, unpacked}, tokens, piece, rows, &lookahead)
+    EACH_TILE(rows, count, TILE_TOKENS, TILE);
+}
+
+#define DEFINE_KERNELS(TYPE)                                                                                  \
+    static void one_##TYPE(const char *panel, const struct piece *piece, const struct product_row *row) {     \
+        multiply_piece((struct block){TYPE, false, panel}, 1, piece, row, NULL);                              \
+    }                                                                                                         \
+    static void unpack_##TYPE(const char *restrict panel, int columns, words *restrict unpacked) {            \
+        unpack(TYPE, panel, columns, unpacked);                                                               \
+    }                                                                                                         \
+    static void many_##TYPE(const words *unpacked, const struct piece *piece, const struct product_row *rows, \
+                            int count, struct lookahead lookahead) {                                          \
+        multiply_many(TYPE, unpacked, piece, rows, count, lookahead);                                         \
+    }
+QUANTIZED_TYPES(DEFINE_KERNELS)
+
+struct product_kernels ISA(quantized_products)(pyllm_type type) {
+    int columns = PIECE_BYTES / (PANEL_HEIGHT * plane_count(type));
+    switch (type) {
+#define SELECT(TYPE) \
+    case TYPE: return (struct product_kernels){columns, RUN, TILE_TOKENS, one_##TYPE, unpack_##TYPE, many_##TYPE};
+        QUANTIZED_TYPES(SELECT)
+    default: return (struct product_kernels){0};
+    }
+}

@@ -1,0 +1,36 @@
+/* Which kernel computes which op. */
+#include "cpu/kernels/kernels.h"
+
+static row_function *const row_functions[PYLLM_OP_COUNT] = {
+    [PYLLM_OP_CACHE_WRITE] = ISA(cache_write),
+    [PYLLM_OP_ROUND] = ISA(round),
+    [PYLLM_OP_COPY] = cpu_copy,
+    [PYLLM_OP_CONCAT] = cpu_concat,
+    [PYLLM_OP_GATHER] = cpu_gather,
+    [PYLLM_OP_SELECT_OUTPUTS] = cpu_select_outputs,
+    [PYLLM_OP_ADD... PYLLM_OP_DIVIDE] = ISA(binary),
+    [PYLLM_OP_EXP... PYLLM_OP_GELU] = ISA(unary),
+    [PYLLM_OP_SUM] = ISA(sum),
+    [PYLLM_OP_RMS_NORM] = ISA(norm),
+    [PYLLM_OP_LAYER_NORM] = ISA(norm),
+    [PYLLM_OP_SOFTMAX] = ISA(softmax),
+    [PYLLM_OP_ROPE_TABLE] = ISA(rope_table),
+    [PYLLM_OP_ROPE] = ISA(rope),
+    [PYLLM_OP_MOE_ROUTE] = ISA(moe_route),
+};
+
+static void resolve(struct kernel *kernel, int64_t max_rows) {
+    switch (kernel->node->op) {
+    case PYLLM_OP_MATMUL:
+    case PYLLM_OP_EXPERT_MATMUL: ISA(resolve_matmul)(kernel, max_rows); break;
+    case PYLLM_OP_ATTENTION: ISA(resolve_attention)(kernel, max_rows); break;
+    default: kernel->compute_row = row_functions[kernel->node->op];
+    }
+}
+
+static void interleave(const pyllm_weight *weight, const char *rows, int height, char *panel) {
+    pyllm_type type = weight->layout.type;
+    ISA(interleave)(type, rows, pyllm_row_bytes(type, weight->columns), height, weight->columns, panel);
+}
+
+const struct instruction_set ISA(kernels) = {PANEL_HEIGHT, resolve, interleave};

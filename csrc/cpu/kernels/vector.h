@@ -1,0 +1,112 @@
+/* The vector operations that kernels use, built on one instruction set's primitives.
+ *
+ * Every file in this folder is compiled once for each instruction set, with PRIMITIVES naming its header in isa/. */
+#pragma once
+
+#include <math.h>
+
+#include PRIMITIVES
+
+/* Visits `count` elements a vector at a time. `lanes` is less than LANES only in the last, which so gets the same
+ * arithmetic as the others. */
+#define EACH_VECTOR(index, lanes, count) \
+    for (int index = 0, lanes; (lanes = smaller(LANES, (count) - index)) > 0; index += LANES)
+
+INLINE reals splat(float value) { return value - (reals){0}; }
+
+INLINE words splat_word(const void *source) {
+    uint32_t word;
+    memcpy(&word, source, sizeof word);
+    return word + (words){0};
+}
+
+INLINE words load_words(const void *source) {
+    words result;
+    memcpy(&result, source, sizeof result);
+    return result;
+}
+
+INLINE void store_words(void *target, words values) { memcpy(target, &values, sizeof values); }
+INLINE reals load(const float *source) { return (reals)load_words(source); }
+INLINE void store(float *target, reals values) { store_words(target, (words)values); }
+
+INLINE reals load_lanes(const float *source, int lanes) {
+    return __builtin_expect(lanes == LANES, 1) ? load(source) : load_first(source, lanes);
+}
+
+INLINE void store_lanes(float *target, reals values, int lanes) {
+    if (__builtin_expect(lanes == LANES, 1))
+        store(target, values);
+    else
+        store_first(target, values, lanes);
+}
+
+INLINE reals to_reals(integers values) { return __builtin_convertvector(values, reals); }
+
+INLINE integers lane_numbers(void) {
+    static const int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (integers)load_words(numbers);
+}
+
+/* `mask` is the result of a comparison. */
+INLINE reals choose(integers mask, reals if_true, reals if_false) {
+    return (reals)((mask & (integers)if_true) | (~mask & (integers)if_false));
+}
+
+INLINE reals keep_lanes(reals values, int lanes, float others) {
+    return lanes == LANES ? values : choose(lane_numbers() < lanes, values, splat(others));
+}
+
+/* Lane i takes lane i ^ distance. */
+INLINE integers swap_lanes(integers values, int distance) {
+#ifdef __clang__
+    integers result;
+    UNROLLED
+    for (int lane = 0; lane < LANES; lane++)
+        result[lane] = values[lane ^ distance];
+    return result;
+#else
+    return __builtin_shuffle(values, lane_numbers() ^ distance);
+#endif
+}
+
+/* Defines a function that combines all lanes, in a fixed order. */
+#define DEFINE_REDUCTION(name, vector, scalar, combination)             \
+    INLINE scalar name(vector a) {                                      \
+        UNROLLED                                                        \
+        for (int level = 1; level <= __builtin_ctz(LANES); level++) {   \
+            vector b = (vector)swap_lanes((integers)a, LANES >> level); \
+            a = combination;                                            \
+        }                                                               \
+        return a[0];                                                    \
+    }
+
+DEFINE_REDUCTION(sum_lanes, reals, float, a + b)
+DEFINE_REDUCTION(sum_integer_lanes, integers, int32_t, a + b)
+DEFINE_REDUCTION(largest_lane, reals, float, maximum(a, b))
+DEFINE_REDUCTION(largest_integer_lane, integers, int32_t, maximum_integers(a, b))
+
+/* Added to a float below 2^22, this rounds it to an integer, which then stands in the low bits. */
+#define ROUNDING_SHIFT 0x1.8p23f
+
+INLINE integers round_to_integers(reals values) {
+    return (integers)((words)(values + ROUNDING_SHIFT) - (words)splat(ROUNDING_SHIFT));
+}
+
+/* Within 3e-7, relatively. Results near the smallest normal float become 0. */
+INLINE reals exponential(reals x) {
+    x = minimum(splat(89), maximum(splat(-87.5f), x));
+    reals shifted = multiply_add(x, splat(M_LOG2E), splat(ROUNDING_SHIFT)), power = shifted - ROUNDING_SHIFT;
+    /* x = power * ln 2 + rest, with ln 2 in two parts so that the first product is exact. */
+    reals rest = multiply_add(power, splat(0x1.62e4p-1 - M_LN2), multiply_add(power, splat(-0x1.62e4p-1f), x));
+
+    /* Twice the Taylor series, times 2^(power - 1), which unlike 2^power is finite for every finite result. */
+    static const float terms[] = {2.0f / 120, 2.0f / 24, 2.0f / 6, 1, 2, 2};
+    reals series = splat(2.0f / 720);
+    UNROLLED
+    for (int term = 0; term < 6; term++)
+        series = multiply_add(series, rest, splat(terms[term]));
+    return series * (reals)(((words)shifted + 126) << 23);
+}
+
+INLINE reals sigmoid(reals x) { return 1 / (1 + exponential(-x)); }

@@ -1,0 +1,48 @@
+/* Ops that only move data. */
+#include <string.h>
+
+#include "cpu/instruction_set.h"
+
+void cpu_copy(const pyllm_tensor *node, struct row row) {
+    const pyllm_tensor *input = node->inputs[0];
+    const int32_t *x = input_row(node, 0, row);
+    int32_t *result = result_row(node, row);
+    int64_t size = last_size(node), stride = broadcast_stride(input, node->layout.rank, node->layout.rank - 1);
+    for (int vector = 0; vector < row_vectors(node); vector++, result += size) {
+        const int32_t *source = x + vector_offset(input, &node->layout, vector);
+        if (stride == 1)
+            memcpy(result, source, size * sizeof *result);
+        else
+            for (int64_t i = 0; i < size; i++)
+                result[i] = source[i * stride];
+    }
+}
+
+void cpu_concat(const pyllm_tensor *node, struct row row) {
+    int64_t runs = product(node->layout.shape, node->options.axis);
+    char *result = result_row(node, row);
+    for (int64_t run = 0; run < runs; run++) {
+        for (int input = 0; input < 2; input++) {
+            size_t bytes = row_bytes(node->inputs[input]) / runs;
+            memcpy(result, (const char *)input_row(node, input, row) + run * bytes, bytes);
+            result += bytes;
+        }
+    }
+}
+
+void cpu_gather(const pyllm_tensor *node, struct row row) {
+    const pyllm_weight *table = node->inputs[0]->weight;
+    const int32_t *id = input_row(node, 1, row);
+    float *result = result_row(node, row);
+    for (int64_t count = row_vectors(node); count > 0; count--, id++, result += table->columns) {
+        if ((uint32_t)*id < table->rows)
+            weight_decode_row(table, 0, *id, result);
+        else
+            row.step->bad_index = node;
+    }
+}
+
+void cpu_select_outputs(const pyllm_tensor *node, struct row row) {
+    struct row token = {row.step, .index = row.step->output_rows[row.index]};
+    memcpy(result_row(node, row), input_row(node, 0, token), row_bytes(node));
+}

@@ -1,0 +1,133 @@
+#include "graph/graph.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/status.h"
+#include "graph/ops.h"
+#include "memory/cache.h"
+
+pyllm_status pyllm_graph_create(pyllm_graph **graph) {
+    return (*graph = calloc(1, sizeof **graph)) ? PYLLM_OK : FAIL_NO_MEMORY("a graph");
+}
+
+void pyllm_graph_free(pyllm_graph *graph) {
+    if (!graph)
+        return;
+    arena_free(&graph->arena);
+    free(graph->tensors);
+    free(graph);
+}
+
+pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor) { return tensor->op; }
+const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor) { return &tensor->layout; }
+
+struct description describe(const pyllm_layout *layout) {
+    static const char *const rows[] = {"", "tokens", "outputs"};
+    struct description result;
+    char *end = result.text + sprintf(result.text, "%s [%s", pyllm_type_name(layout->type), rows[layout->rows]);
+    for (int axis = 0; axis < layout->rank; axis++)
+        end += sprintf(end, "%s%" PRId64, end[-1] == '[' ? "" : ", ", layout->shape[axis]);
+    sprintf(end, "]");
+    return result;
+}
+
+pyllm_status check_shape(const char *op, int rank, const int64_t *shape, int64_t max_elements) {
+    REQUIRE(rank >= 0 && rank <= PYLLM_MAX_RANK, "%s: a shape has at most %d fixed axes, not %d", op, PYLLM_MAX_RANK,
+            rank);
+    int64_t room = max_elements;
+    for (int axis = 0; axis < rank; room /= shape[axis++]) {
+        REQUIRE(shape[axis] >= 1, "%s: an axis cannot have size %" PRId64, op, shape[axis]);
+        REQUIRE(shape[axis] <= room, "%s: the shape has more than %" PRId64 " elements", op, max_elements);
+    }
+    return PYLLM_OK;
+}
+
+void set_dense_strides(pyllm_tensor *tensor) {
+    for (int axis = 0; axis < tensor->layout.rank; axis++)
+        tensor->strides[axis] = product(tensor->layout.shape + axis + 1, tensor->layout.rank - axis - 1);
+}
+
+bool is_dense(const pyllm_tensor *tensor) {
+    int64_t expected = 1;
+    for (int axis = tensor->layout.rank - 1; axis >= 0; expected *= tensor->layout.shape[axis--])
+        if (tensor->layout.shape[axis] > 1 && tensor->strides[axis] != expected)
+            return false;
+    return true;
+}
+
+pyllm_status graph_append(pyllm_graph *graph, const pyllm_tensor *tensor, pyllm_tensor **result) {
+    pyllm_tensor **tensors = array_reserve(graph->tensors, &graph->capacity, graph->count + 1, sizeof *tensors);
+    if (!tensors)
+        return FAIL_NO_MEMORY("a graph");
+    graph->tensors = tensors;
+    pyllm_tensor *added = arena_allocate(&graph->arena, sizeof *added);
+    if (!added)
+        return FAIL_NO_MEMORY("a graph");
+    *added = *tensor;
+    added->graph = graph;
+    added->index = graph->count++;
+    *result = tensors[added->index] = added;
+    return PYLLM_OK;
+}
+
+pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result) {
+    const struct op_definition *definition = &op_table[node.op];
+    for (int index = 0; index < node.input_count; index++)
+        REQUIRE(node.inputs[index] && node.inputs[index]->graph == node.inputs[0]->graph,
+                "%s: the inputs must be tensors of one graph", definition->name);
+    TRY(definition->infer(&node));
+    TRY(check_shape(definition->name, node.layout.rank, node.layout.shape, MAX_ROW_ELEMENTS));
+    set_dense_strides(&node);
+    return graph_append(node.inputs[0]->graph, &node, result);
+}
+
+pyllm_status pyllm_apply(pyllm_op op, pyllm_tensor *const *inputs, int input_count, const pyllm_op_options *options,
+                         pyllm_tensor **result) {
+    REQUIRE(op >= PYLLM_OP_COPY && op < PYLLM_OP_COUNT, "op %d cannot be applied directly", op);
+    REQUIRE(input_count == op_table[op].input_count, "%s: takes %d inputs, not %d", op_table[op].name,
+            op_table[op].input_count, input_count);
+    pyllm_tensor node = {.op = op, .input_count = input_count};
+    if (options)
+        node.options = *options;
+    for (int index = 0; index < input_count; index++)
+        node.inputs[index] = inputs[index];
+    return graph_apply(node, result);
+}
+
+pyllm_status pyllm_input(pyllm_graph *graph, const pyllm_layout *layout, pyllm_tensor **result) {
+    REQUIRE(layout->type == PYLLM_F32 || layout->type == PYLLM_I32, "input: the type must be F32 or I32");
+    REQUIRE((unsigned)layout->rows <= PYLLM_ROWS_OUTPUTS, "input: unknown kind of rows %d", layout->rows);
+    TRY(check_shape("input", layout->rank, layout->shape, MAX_ROW_ELEMENTS));
+    pyllm_tensor input = {.op = PYLLM_OP_INPUT, .layout = *layout, .input_number = graph->input_count};
+    set_dense_strides(&input);
+    TRY(graph_append(graph, &input, result));
+    graph->input_count++;
+    return PYLLM_OK;
+}
+
+pyllm_status pyllm_use_weight(pyllm_graph *graph, const pyllm_weight *weight, pyllm_tensor **result) {
+    pyllm_tensor leaf = {.op = PYLLM_OP_WEIGHT, .layout = weight->layout, .weight = weight};
+    set_dense_strides(&leaf);
+    return graph_append(graph, &leaf, result);
+}
+
+pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values,
+                             const pyllm_attention_options *options, pyllm_tensor **result) {
+    pyllm_tensor *write;
+    TRY(graph_apply((pyllm_tensor){.op = PYLLM_OP_CACHE_WRITE, .inputs = {keys, values}, .input_count = 2}, &write));
+    pyllm_tensor attention = {
+        .op = PYLLM_OP_ATTENTION, .inputs = {queries, write}, .input_count = 2, .options.attention = *options};
+    pyllm_status status = graph_apply(attention, result);
+    if (status == PYLLM_OK)
+        write->graph->page_elements = layer_end(&write->cache_layer);
+    else
+        write->graph->count--;
+    return status;
+}
+
+pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_type type, size_t max_bytes, pyllm_cache **cache) {
+    return cache_create(graph->page_elements, type, max_bytes, cache);
+}

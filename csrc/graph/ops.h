@@ -1,0 +1,22 @@
+/* The op table: what each op accepts, and how it may be scheduled. csrc/ref/ says what each computes. */
+#pragma once
+
+#include "graph/graph.h"
+
+enum op_kind {
+    OP_PASSIVE, /* computes nothing */
+    OP_BY_ROW,  /* of an input with the same kind of rows, a row needs only the same row; chains of these fuse */
+    OP_WIDE,    /* works on many rows at once, and splits its work as it sees fit */
+};
+
+struct op_definition {
+    const char *name;
+    enum op_kind kind;
+    int input_count;
+    /* Checks the node's inputs and options, and sets its layout. */
+    pyllm_status (*infer)(pyllm_tensor *node);
+    bool any_strides;  /* otherwise the planner copies an input whose rows have gaps */
+    bool reads_matrix; /* input 0 is a weight of any type and layout */
+};
+
+extern const struct op_definition op_table[PYLLM_OP_COUNT];

@@ -1,0 +1,316 @@
+/* The C interface of pyllm's core.
+ *
+ * Build a graph of symbolic tensors once, make a plan of it for a backend, then run the plan on one batch after
+ * another. Nothing here ends the process: a call that can fail returns a status, and pyllm_last_error() says why.
+ * An object must outlive those that were made from it, and serves one thread at a time. */
+#ifndef PYLLM_H
+#define PYLLM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PYLLM_API __attribute__((visibility("default")))
+
+/* ---- Status ---- */
+
+typedef enum pyllm_status {
+    PYLLM_OK,
+    PYLLM_INVALID_ARGUMENT,
+    PYLLM_UNSUPPORTED,
+    PYLLM_OUT_OF_MEMORY,
+    PYLLM_CACHE_FULL,
+    PYLLM_CANCELLED,
+} pyllm_status;
+
+/* The cause of this thread's latest failure. */
+PYLLM_API const char *pyllm_last_error(void);
+
+/* ---- The machine ---- */
+
+/* The processors that this process can keep busy: physical cores within its affinity mask and its cgroup quota. */
+PYLLM_API int pyllm_default_threads(void);
+
+/* The machine's memory or the cgroup's limit, whichever is less. */
+PYLLM_API size_t pyllm_memory_bytes(void);
+
+/* The instruction sets that this build can run here, best first, or NULL past the last. */
+PYLLM_API const char *pyllm_instruction_set(int index);
+
+/* ---- Types ---- */
+
+/* The values are GGUF's type ids. */
+typedef enum pyllm_type {
+    PYLLM_F32 = 0,
+    PYLLM_F16 = 1,
+    PYLLM_Q4_0 = 2,
+    PYLLM_Q4_1 = 3,
+    PYLLM_Q5_0 = 6,
+    PYLLM_Q5_1 = 7,
+    PYLLM_Q8_0 = 8,
+    PYLLM_Q4_K = 12,
+    PYLLM_Q5_K = 13,
+    PYLLM_Q6_K = 14,
+    PYLLM_I32 = 26,
+    PYLLM_BF16 = 30,
+    /* Activations rounded to 8 bits in blocks of 32 or 256. Only plans make these. */
+    PYLLM_A8_32 = 126,
+    PYLLM_A8_256 = 127,
+} pyllm_type;
+
+/* NULL for a type that the core does not have. */
+PYLLM_API const char *pyllm_type_name(pyllm_type type);
+
+/* 0 unless `columns` is a whole number of the type's blocks. */
+PYLLM_API size_t pyllm_row_bytes(pyllm_type type, int64_t columns);
+
+/* ---- Backends ---- */
+
+typedef struct pyllm_backend pyllm_backend;
+
+/* The tuned CPU backend. A NULL `instruction_set` means the best one, and 0 `threads` the default. */
+PYLLM_API pyllm_status pyllm_cpu_backend_create(const char *instruction_set, int threads, pyllm_backend **backend);
+
+/* The scalar backend that defines every op. */
+PYLLM_API pyllm_status pyllm_reference_backend_create(pyllm_backend **backend);
+
+PYLLM_API void pyllm_backend_free(pyllm_backend *backend);
+PYLLM_API const char *pyllm_backend_name(const pyllm_backend *backend);
+PYLLM_API int pyllm_backend_threads(const pyllm_backend *backend);
+
+/* ---- Weights ---- */
+
+/* The most axes that a weight, or one row of a tensor, can have. */
+#define PYLLM_MAX_RANK 4
+
+typedef struct pyllm_weight pyllm_weight;
+
+/* Describes a weight. It can join a graph at once, and needs its data before the graph is planned. */
+PYLLM_API pyllm_status pyllm_weight_create(pyllm_type type, int rank, const int64_t *shape, pyllm_weight **weight);
+PYLLM_API void pyllm_weight_free(pyllm_weight *weight);
+
+/* Uses `data` in place, so it must outlive the weight. */
+PYLLM_API pyllm_status pyllm_weight_borrow(pyllm_weight *weight, const void *data, size_t bytes);
+
+/* Copies a matrix, or a stack of them, into the memory and the layout that suit `backend`, which owns the copy. */
+PYLLM_API pyllm_status pyllm_weight_pack(pyllm_weight *weight, pyllm_backend *backend, const void *data, size_t bytes);
+
+/* Converts `rows` rows from any weight type to F32, Q8_0 or Q4_0, on the backend's threads. */
+PYLLM_API pyllm_status pyllm_convert_rows(pyllm_backend *backend, pyllm_type source_type, const void *source,
+                                          pyllm_type target_type, void *target, int64_t rows, int64_t columns);
+
+/* Finds the first row that holds a NaN or an infinity, or gives -1. */
+PYLLM_API pyllm_status pyllm_find_non_finite_row(pyllm_backend *backend, pyllm_type type, const void *data,
+                                                 int64_t rows, int64_t columns, int64_t *row);
+
+/* ---- Graphs ---- */
+
+typedef struct pyllm_graph pyllm_graph;
+typedef struct pyllm_tensor pyllm_tensor;
+
+/* What a tensor has one row for. The count is symbolic until a batch is run. */
+typedef enum pyllm_rows {
+    PYLLM_ROWS_NONE, /* no symbolic axis: the tensor is the same in every step */
+    PYLLM_ROWS_TOKENS,
+    PYLLM_ROWS_OUTPUTS,
+} pyllm_rows;
+
+/* A tensor is [rows, ...shape], in NumPy order. Axes are always counted within the row. */
+typedef struct pyllm_layout {
+    pyllm_type type;
+    pyllm_rows rows;
+    int rank;
+    int64_t shape[PYLLM_MAX_RANK];
+} pyllm_layout;
+
+typedef enum pyllm_op {
+    /* Made by functions of their own, below. */
+    PYLLM_OP_INPUT,
+    PYLLM_OP_WEIGHT,
+    PYLLM_OP_VIEW,
+    PYLLM_OP_CACHE_WRITE,
+    PYLLM_OP_ATTENTION,
+    /* Made by plans. */
+    PYLLM_OP_ROUND,
+
+    PYLLM_OP_COPY,           /* (x) -> x without gaps */
+    PYLLM_OP_CONCAT,         /* (a, b), axis */
+    PYLLM_OP_GATHER,         /* (weight [n, width], ids [...]) -> [..., width] */
+    PYLLM_OP_SELECT_OUTPUTS, /* (x [tokens, ...]) -> [outputs, ...] */
+
+    /* (a, b), broadcast as in NumPy. */
+    PYLLM_OP_ADD,
+    PYLLM_OP_SUBTRACT,
+    PYLLM_OP_MULTIPLY,
+    PYLLM_OP_DIVIDE,
+
+    /* (x), elementwise. GELU is the tanh form. */
+    PYLLM_OP_EXP,
+    PYLLM_OP_SIGMOID,
+    PYLLM_OP_TANH,
+    PYLLM_OP_RELU,
+    PYLLM_OP_SILU,
+    PYLLM_OP_GELU,
+
+    PYLLM_OP_SUM, /* (x), axis: adds in index order and drops the axis */
+
+    /* (x), over the last axis. The norms take an epsilon and have no weight. */
+    PYLLM_OP_RMS_NORM,
+    PYLLM_OP_LAYER_NORM,
+    PYLLM_OP_SOFTMAX,
+
+    PYLLM_OP_ROPE_TABLE, /* (frequencies [pairs]), magnitude -> cosines and sines [tokens, 2, pairs] */
+    PYLLM_OP_ROPE,       /* (x [tokens, heads, size], table), interleaved: turns the first 2 * pairs of each head */
+
+    PYLLM_OP_MATMUL,        /* (weight [out, in], x [rows, ..., in]) -> [rows, ..., out] */
+    PYLLM_OP_MOE_ROUTE,     /* (logits [rows, experts]), route -> [rows, 2, used]: I32 choices, then F32 weights */
+    PYLLM_OP_EXPERT_MATMUL, /* (weight [experts, out, in], x [rows, (used,) in], choices) -> [rows, used, out] */
+
+    PYLLM_OP_COUNT,
+} pyllm_op;
+
+typedef struct pyllm_route_options {
+    int used;       /* experts per token; ties go to the lower index */
+    bool sigmoid;   /* score each expert alone, not by a softmax over all */
+    bool normalize; /* make the chosen weights sum to 1 */
+} pyllm_route_options;
+
+typedef struct pyllm_attention_options {
+    float scale;
+    int window; /* a query sees this many positions, its own included; 0 for all */
+} pyllm_attention_options;
+
+typedef union pyllm_op_options {
+    int axis;
+    float epsilon;
+    float magnitude;
+    bool interleaved; /* pair i is elements 2i and 2i + 1, not i and i + pairs */
+    pyllm_route_options route;
+    pyllm_attention_options attention;
+} pyllm_op_options;
+
+PYLLM_API pyllm_status pyllm_graph_create(pyllm_graph **graph);
+PYLLM_API void pyllm_graph_free(pyllm_graph *graph);
+
+PYLLM_API const char *pyllm_op_name(pyllm_op op);
+PYLLM_API pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor);
+PYLLM_API const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor);
+
+/* F32 or I32 rows that each batch supplies. Inputs are numbered in the order of these calls. */
+PYLLM_API pyllm_status pyllm_input(pyllm_graph *graph, const pyllm_layout *layout, pyllm_tensor **result);
+
+PYLLM_API pyllm_status pyllm_use_weight(pyllm_graph *graph, const pyllm_weight *weight, pyllm_tensor **result);
+
+/* Adds an op. `options` may be NULL if it has none. */
+PYLLM_API pyllm_status pyllm_apply(pyllm_op op, pyllm_tensor *const *inputs, int input_count,
+                                   const pyllm_op_options *options, pyllm_tensor **result);
+
+/* Causal attention of [tokens, heads, size] tensors. Each call adds a layer to the graph's cache. */
+PYLLM_API pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values,
+                                       const pyllm_attention_options *options, pyllm_tensor **result);
+
+/* Views, which copy only where strides cannot express the result. */
+PYLLM_API pyllm_status pyllm_reshape(pyllm_tensor *x, int rank, const int64_t *shape, pyllm_tensor **result);
+PYLLM_API pyllm_status pyllm_broadcast(pyllm_tensor *x, int rank, const int64_t *shape, pyllm_tensor **result);
+PYLLM_API pyllm_status pyllm_transpose(pyllm_tensor *x, int first, int second, pyllm_tensor **result);
+PYLLM_API pyllm_status pyllm_slice(pyllm_tensor *x, int axis, int64_t start, int64_t stop, int64_t step,
+                                   pyllm_tensor **result);
+/* The same bits as the other of F32 and I32. */
+PYLLM_API pyllm_status pyllm_reinterpret(pyllm_tensor *x, pyllm_type type, pyllm_tensor **result);
+
+/* ---- Sequence memory ---- */
+
+typedef struct pyllm_cache pyllm_cache;
+typedef struct pyllm_sequence pyllm_sequence;
+
+/* A pool of F16 or F32 pages for the attention layers of `graph`. It takes memory as pages fill, up to `max_bytes`. */
+PYLLM_API pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_type type, size_t max_bytes,
+                                          pyllm_cache **cache);
+PYLLM_API void pyllm_cache_free(pyllm_cache *cache);
+PYLLM_API size_t pyllm_cache_used_bytes(const pyllm_cache *cache);
+
+/* What one sequence of `length` tokens would take. */
+PYLLM_API size_t pyllm_cache_bytes_for(const pyllm_cache *cache, int32_t length);
+
+PYLLM_API pyllm_status pyllm_sequence_create(pyllm_cache *cache, pyllm_sequence **sequence);
+PYLLM_API void pyllm_sequence_free(pyllm_sequence *sequence);
+PYLLM_API int32_t pyllm_sequence_length(const pyllm_sequence *sequence);
+
+/* A copy that shares its pages with `source` until either writes to one. */
+PYLLM_API pyllm_status pyllm_sequence_fork(const pyllm_sequence *source, pyllm_sequence **sequence);
+PYLLM_API pyllm_status pyllm_sequence_rewind(pyllm_sequence *sequence, int32_t length);
+
+/* ---- Plans ---- */
+
+typedef struct pyllm_plan pyllm_plan;
+
+typedef struct pyllm_plan_options {
+    int32_t max_tokens;           /* in one batch */
+    pyllm_tensor *const *outputs; /* written to the batch's buffers */
+    int output_count;
+    pyllm_tensor *const *observed; /* handed to on_eval */
+    int observed_count;
+    bool unfused; /* run every op on its own; the results are the same bits */
+} pyllm_plan_options;
+
+/* The new tokens of several sequences, end to end. */
+typedef struct pyllm_batch {
+    int32_t sequence_count;
+    pyllm_sequence *const *sequences; /* distinct, and of one cache */
+    const int32_t *token_counts;
+    int32_t output_row_count;
+    const int32_t *output_rows; /* the tokens that PYLLM_OP_SELECT_OUTPUTS keeps */
+    const void *const *inputs;  /* dense rows for each input of the graph */
+    void *const *outputs;       /* room for the dense rows of each output of the plan */
+} pyllm_batch;
+
+/* Hooks run on the calling thread, and return false to cancel the step. Either may be NULL. */
+typedef struct pyllm_hooks {
+    /* Gets observed tensor number `index` as dense rows, before anything uses it. It may change them. */
+    bool (*on_eval)(void *user, int index, void *data, int64_t rows);
+    /* Asked several times a second during a long step. */
+    bool (*keep_going)(void *user);
+    void *user;
+} pyllm_hooks;
+
+PYLLM_API pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend *backend,
+                                         const pyllm_plan_options *options, pyllm_plan **plan);
+PYLLM_API void pyllm_plan_free(pyllm_plan *plan);
+
+/* How many times a step waits for its threads, and the address space that its intermediate tensors share. */
+PYLLM_API int pyllm_plan_stage_count(const pyllm_plan *plan);
+PYLLM_API size_t pyllm_plan_buffer_bytes(const pyllm_plan *plan);
+
+/* Runs one step and appends its tokens to their sequences. After a failure the sequences are as they were. */
+PYLLM_API pyllm_status pyllm_plan_run(pyllm_plan *plan, const pyllm_batch *batch, const pyllm_hooks *hooks);
+
+/* ---- Sampling ---- */
+
+/* The filters apply in this order, and the temperature after them. */
+typedef struct pyllm_sampling {
+    int32_t top_k;     /* 0 or less: off */
+    float top_p;       /* 1: off */
+    float min_p;       /* 0: off */
+    float temperature; /* 0: the highest logit, and of equal ones the first */
+    uint64_t seed;
+} pyllm_sampling;
+
+typedef struct pyllm_sampler pyllm_sampler;
+
+/* Working memory for choosing among `vocabulary_size` logits. */
+PYLLM_API pyllm_status pyllm_sampler_create(int32_t vocabulary_size, pyllm_sampler **sampler);
+PYLLM_API void pyllm_sampler_free(pyllm_sampler *sampler);
+
+/* Chooses a token. The random number depends only on the seed and on `draw`, the count of tokens chosen so far. */
+PYLLM_API pyllm_status pyllm_sample(pyllm_sampler *sampler, const pyllm_sampling *settings, const float *logits,
+                                    uint64_t draw, int32_t *token);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

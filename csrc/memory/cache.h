@@ -1,0 +1,34 @@
+/* Sequences, and the pool of reference-counted pages that they share. */
+#pragma once
+
+#include "base/allocate.h"
+#include "memory/page.h"
+#include "pyllm.h"
+
+struct page {
+    char *data;
+    int references;
+    struct page *next_free;
+};
+
+struct pyllm_cache {
+    pyllm_type type;
+    size_t page_bytes, max_bytes;
+    int64_t used_pages;
+    struct page *free_pages;
+    struct arena page_data, page_records;
+};
+
+struct pyllm_sequence {
+    pyllm_cache *cache;
+    int32_t length;
+    struct page **pages;
+    int page_count, page_capacity;
+    bool in_batch;
+};
+
+pyllm_status cache_create(int64_t page_elements, pyllm_type type, size_t max_bytes, pyllm_cache **cache);
+
+/* Makes the next `count` positions writable. Then commit them, or commit 0 to give the pages back. */
+pyllm_status sequence_reserve(pyllm_sequence *sequence, int32_t count);
+void sequence_commit(pyllm_sequence *sequence, int32_t count);

@@ -1,0 +1,50 @@
+#include "sched/plan.h"
+
+#include <stdlib.h>
+
+#include "base/status.h"
+
+enum { MAX_BATCH_TOKENS = 1 << 20 };
+
+static pyllm_status build(pyllm_plan *plan, const pyllm_graph *graph, const pyllm_plan_options *options) {
+    TRY(plan_lower(plan, graph, options));
+    TRY(plan_assign_stages(plan, !options->unfused));
+    TRY(plan_assign_buffers(plan));
+    PLAN_ALLOCATE(plan, plan->sequences, plan->max_tokens);
+    PLAN_ALLOCATE(plan, plan->positions, plan->max_tokens);
+    PLAN_ALLOCATE(plan, plan->sequence_of, plan->max_tokens);
+    plan->step.sequences = plan->sequences;
+    plan->step.positions = plan->positions;
+    plan->step.sequence_of = plan->sequence_of;
+    return PYLLM_OK;
+}
+
+pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend *backend, const pyllm_plan_options *options,
+                               pyllm_plan **result) {
+    REQUIRE(options->max_tokens >= 1 && options->max_tokens <= MAX_BATCH_TOKENS,
+            "plan: a batch holds from 1 to %d tokens, not %d", MAX_BATCH_TOKENS, options->max_tokens);
+    REQUIRE(options->output_count >= 0 && options->observed_count >= 0, "plan: a count is negative");
+    pyllm_plan *plan = calloc(1, sizeof *plan);
+    if (!plan)
+        return FAIL_NO_MEMORY("a plan");
+    plan->backend = backend;
+    plan->max_tokens = options->max_tokens;
+    pyllm_status status = build(plan, graph, options);
+    if (status == PYLLM_OK)
+        *result = plan;
+    else
+        pyllm_plan_free(plan);
+    return status;
+}
+
+void pyllm_plan_free(pyllm_plan *plan) {
+    if (!plan)
+        return;
+    region_free(plan->buffers, plan->buffer_bytes);
+    pyllm_graph_free(plan->graph);
+    arena_free(&plan->arena);
+    free(plan);
+}
+
+int pyllm_plan_stage_count(const pyllm_plan *plan) { return plan->stage_count; }
+size_t pyllm_plan_buffer_bytes(const pyllm_plan *plan) { return plan->buffer_bytes; }

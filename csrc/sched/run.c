@@ -1,0 +1,105 @@
+/* Replays a plan on a batch: check, reserve pages, compute, then commit or undo. */
+#include "base/machine.h"
+#include "base/status.h"
+#include "graph/ops.h"
+#include "sched/plan.h"
+
+static const double SECONDS_BETWEEN_POLLS = 0.1;
+
+static pyllm_status check_batch(const pyllm_plan *plan, const pyllm_batch *batch) {
+    int64_t tokens = 0;
+    bool repeated = false;
+    REQUIRE(batch->sequence_count >= 0, "batch: the sequence count is negative");
+    for (int index = 0; index < batch->sequence_count; index++) {
+        const pyllm_cache *cache = batch->sequences[index]->cache;
+        REQUIRE(cache == batch->sequences[0]->cache, "batch: the sequences belong to different caches");
+        REQUIRE(cache->page_bytes == pyllm_row_bytes(cache->type, plan->graph->page_elements),
+                "batch: the cache was made for another graph");
+        REQUIRE(batch->token_counts[index] >= 1, "batch: a sequence has no tokens");
+        tokens += batch->token_counts[index];
+    }
+    for (int index = 0; index < batch->sequence_count; index++) {
+        repeated |= batch->sequences[index]->in_batch;
+        batch->sequences[index]->in_batch = true;
+    }
+    for (int index = 0; index < batch->sequence_count; index++)
+        batch->sequences[index]->in_batch = false;
+    REQUIRE(!repeated, "batch: a sequence appears twice");
+    REQUIRE(tokens <= plan->max_tokens, "batch: the plan takes at most %d tokens", plan->max_tokens);
+    REQUIRE(batch->output_row_count >= 0 && batch->output_row_count <= plan->max_tokens,
+            "batch: the plan gives at most %d output rows", plan->max_tokens);
+    for (int index = 0; index < batch->output_row_count; index++)
+        REQUIRE(batch->output_rows[index] >= 0 && batch->output_rows[index] < tokens,
+                "batch: output row %d is not one of its tokens", batch->output_rows[index]);
+    return PYLLM_OK;
+}
+
+static void bind(pyllm_tensor *tensor, const void *data) {
+    if (tensor)
+        tensor->storage = (struct storage){(char *)data, .row_stride = tensor->layout.rows ? row_bytes(tensor) : 0};
+}
+
+static pyllm_status prepare_step(pyllm_plan *plan, const pyllm_batch *batch) {
+    struct step *step = &plan->step;
+    int32_t row = 0;
+    for (int index = 0; index < batch->sequence_count; index++) {
+        pyllm_sequence *sequence = batch->sequences[index];
+        int32_t count = batch->token_counts[index];
+        TRY(sequence_reserve(sequence, count));
+        step->cache_type = sequence->cache->type;
+        plan->sequences[index] = (struct step_sequence){row, count, sequence->pages};
+        for (int32_t offset = 0; offset < count; offset++, row++) {
+            plan->positions[row] = sequence->length + offset;
+            plan->sequence_of[row] = index;
+        }
+    }
+    step->sequence_count = batch->sequence_count;
+    step->row_counts[PYLLM_ROWS_NONE] = 1;
+    step->row_counts[PYLLM_ROWS_TOKENS] = row;
+    step->row_counts[PYLLM_ROWS_OUTPUTS] = batch->output_row_count;
+    step->output_rows = batch->output_rows;
+    step->bad_index = NULL;
+    for (int index = 0; index < plan->input_count; index++)
+        bind(plan->inputs[index], batch->inputs[index]);
+    for (int index = 0; index < plan->output_count; index++)
+        bind(plan->outputs[index], batch->outputs[index]);
+    return PYLLM_OK;
+}
+
+static pyllm_status show_observed(pyllm_plan *plan, int stage, const pyllm_hooks *hooks) {
+    for (int index = 0; index < plan->observed_count; index++) {
+        const pyllm_tensor *tensor = plan->observed[index];
+        if (plan->notes[tensor->index].stage == stage &&
+            !hooks->on_eval(hooks->user, index, tensor->storage.data, row_count(tensor, &plan->step)))
+            return FAIL(PYLLM_CANCELLED, "an eval callback stopped the step");
+    }
+    return PYLLM_OK;
+}
+
+static pyllm_status compute(pyllm_plan *plan, const pyllm_hooks *hooks) {
+    double last_poll = monotonic_seconds();
+    for (int stage = 0; stage < plan->stage_count; stage++) {
+        plan->backend->interface->run(plan->backend, &plan->stages[stage], &plan->step);
+        const pyllm_tensor *failed = plan->step.bad_index;
+        REQUIRE(!failed, "%s: an index is outside a weight of %s", op_table[failed->op].name,
+                describe(&failed->inputs[0]->layout).text);
+        if (hooks->on_eval)
+            TRY(show_observed(plan, stage, hooks));
+        if (hooks->keep_going && monotonic_seconds() - last_poll > SECONDS_BETWEEN_POLLS) {
+            if (!hooks->keep_going(hooks->user))
+                return FAIL(PYLLM_CANCELLED, "the step was interrupted");
+            last_poll = monotonic_seconds();
+        }
+    }
+    return PYLLM_OK;
+}
+
+pyllm_status pyllm_plan_run(pyllm_plan *plan, const pyllm_batch *batch, const pyllm_hooks *hooks) {
+    TRY(check_batch(plan, batch));
+    pyllm_status status = prepare_step(plan, batch);
+    if (status == PYLLM_OK)
+        status = compute(plan, hooks ? hooks : &(pyllm_hooks){0});
+    for (int index = 0; index < batch->sequence_count; index++)
+        sequence_commit(batch->sequences[index], status == PYLLM_OK ? batch->token_counts[index] : 0);
+    return status;
+}

@@ -1,0 +1,41 @@
+@cython.final
+cdef class Cache:
+    cdef pyllm_cache *pointer
+
+    def __cinit__(self, graph, int type, size_t max_bytes):
+        check(pyllm_cache_create(<pyllm_graph *>unwrap(graph, "pyllm_graph"), <pyllm_type>type, max_bytes, &self.pointer))
+
+    def __dealloc__(self):
+        pyllm_cache_free(self.pointer)
+
+    @property
+    def used_bytes(self):
+        return pyllm_cache_used_bytes(self.pointer)
+
+    def bytes_for(self, int32_t length):
+        return pyllm_cache_bytes_for(self.pointer, length)
+
+
+@cython.final
+@cython.no_gc  # The collector must not take the cache away first.
+cdef class Sequence:
+    cdef pyllm_sequence *pointer
+    cdef Cache cache
+
+    def __cinit__(self, Cache cache not None, Sequence source=None):
+        self.cache = cache
+        if source is None:
+            check(pyllm_sequence_create(cache.pointer, &self.pointer))
+        elif source.cache is cache:
+            check(pyllm_sequence_fork(source.pointer, &self.pointer))
+        else:
+            raise ArgumentError("the source belongs to another cache")
+
+    def __dealloc__(self):
+        pyllm_sequence_free(self.pointer)
+
+    def __len__(self):
+        return pyllm_sequence_length(self.pointer)
+
+    def rewind(self, int32_t length):
+        check(pyllm_sequence_rewind(self.pointer, length))

@@ -1,0 +1,169 @@
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytearray cimport PyByteArray_AS_STRING
+from cpython.exc cimport PyErr_CheckSignals
+from libc.string cimport memcpy
+
+
+cdef void *address(array, int flags=0) except? NULL:
+    """Where an array's data is, for as long as the array lives."""
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS | flags)
+    cdef void *data = view.buf
+    PyBuffer_Release(&view)
+    return data
+
+
+@cython.final
+cdef class Port:
+    """The type and shape of a tensor that passes between NumPy and a plan."""
+
+    cdef pyllm_tensor *tensor
+    cdef pyllm_rows rows
+    cdef tuple row_shape
+    cdef object dtype
+
+    def __cinit__(self, tensor):
+        self.tensor = <pyllm_tensor *>unwrap(tensor, "pyllm_tensor")
+        cdef const pyllm_layout *layout = pyllm_tensor_layout(self.tensor)
+        self.rows = layout.rows
+        self.row_shape = tuple([layout.shape[axis] for axis in range(layout.rank)])
+        self.dtype = np.dtype(np.int32 if layout.type == PYLLM_I32 else np.float32)
+
+    cdef tuple shape(self, int64_t tokens, int64_t outputs):
+        if self.rows == PYLLM_ROWS_NONE:
+            return self.row_shape
+        return (tokens if self.rows == PYLLM_ROWS_TOKENS else outputs, *self.row_shape)
+
+    cdef void *checked_address(self, array, int64_t tokens, int64_t outputs, int flags=0) except? NULL:
+        shape = self.shape(tokens, outputs)
+        if not isinstance(array, np.ndarray) or array.dtype != self.dtype or array.shape != shape:
+            found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
+            raise ArgumentError(f"expected an array of {self.dtype} {shape}, not {found}")
+        return address(array, flags)
+
+
+@cython.final
+cdef class Call:
+    """What the hooks share during one step."""
+
+    cdef list observed
+    cdef object on_eval, error
+
+    cdef int show(self, int index, void *data, int64_t rows) except -1:
+        cdef Port port = self.observed[index]
+        values = np.empty(port.shape(rows, rows), port.dtype)
+        cdef size_t size = values.nbytes
+        memcpy(address(values), data, size)
+        replacement = self.on_eval(index, values)
+        if replacement is not None:
+            memcpy(data, port.checked_address(replacement, rows, rows), size)
+        return 0
+
+
+cdef bool on_eval_hook(void *user, int index, void *data, int64_t rows) noexcept with gil:
+    try:
+        (<Call>user).show(index, data, rows)
+    except BaseException as error:
+        (<Call>user).error = error
+    return (<Call>user).error is None
+
+
+cdef bool signal_hook(void *user) noexcept with gil:
+    try:
+        PyErr_CheckSignals()
+    except BaseException as error:
+        (<Call>user).error = error
+    return (<Call>user).error is None
+
+
+@cython.final
+@cython.no_gc  # The collector must not take the graph or the backend away first.
+cdef class Plan:
+    cdef pyllm_plan *pointer
+    cdef object graph, backend
+    cdef list inputs, outputs, observed
+    cdef bint running
+
+    def __cinit__(self, graph, backend, outputs, int32_t max_tokens, observed=(), bint fuse=True):
+        self.graph, self.backend = graph, backend
+        self.inputs = [Port(tensor) for tensor in graph.inputs]
+        self.outputs = [Port(tensor) for tensor in outputs]
+        self.observed = [Port(tensor) for tensor in observed]
+
+        table = bytearray(sizeof(void *) * (len(self.outputs) + len(self.observed)))
+        cdef pyllm_tensor **tensors = <pyllm_tensor **>PyByteArray_AS_STRING(table)
+        for index, port in enumerate(self.outputs + self.observed):
+            tensors[index] = (<Port>port).tensor
+        cdef pyllm_plan_options options = pyllm_plan_options(
+            max_tokens, tensors, len(self.outputs), tensors + len(self.outputs), len(self.observed), not fuse
+        )
+        check(pyllm_plan_create(
+            <pyllm_graph *>unwrap(graph, "pyllm_graph"),
+            <pyllm_backend *>unwrap(backend, "pyllm_backend"),
+            &options,
+            &self.pointer,
+        ))
+
+    def __dealloc__(self):
+        pyllm_plan_free(self.pointer)
+
+    @property
+    def stage_count(self):
+        return pyllm_plan_stage_count(self.pointer)
+
+    @property
+    def buffer_bytes(self):
+        return pyllm_plan_buffer_bytes(self.pointer)
+
+    def run(self, sequences, token_counts, inputs, output_rows=(), on_eval=None, outputs=None):
+        # These copies keep everything alive while the GIL is released.
+        cdef tuple members = tuple(sequences), sources = tuple(inputs)
+        counts, rows = np.array(token_counts, np.int32), np.array(output_rows, np.int32)
+        cdef int64_t token_count = sum(token_counts), row_count = rows.size
+        if outputs is None:
+            outputs = [np.empty((<Port>port).shape(token_count, row_count), (<Port>port).dtype) for port in self.outputs]
+        cdef list results = list(outputs)
+        if (counts.size, len(sources), len(results)) != (len(members), len(self.inputs), len(self.outputs)):
+            raise ArgumentError("a step needs a count for each sequence, and an array for each input and output")
+
+        table = bytearray(sizeof(void *) * (len(members) + len(sources) + len(results)))
+        cdef void **pointers = <void **>PyByteArray_AS_STRING(table)
+        cdef void **input_pointers = pointers + len(members)
+        cdef void **output_pointers = input_pointers + len(sources)
+        cdef Py_ssize_t index
+        for index in range(len(members)):
+            pointers[index] = (<Sequence?>members[index]).pointer
+        for index in range(len(sources)):
+            input_pointers[index] = (<Port>self.inputs[index]).checked_address(sources[index], token_count, row_count)
+        for index in range(len(results)):
+            output_pointers[index] = (<Port>self.outputs[index]).checked_address(
+                results[index], token_count, row_count, PyBUF_WRITABLE
+            )
+        cdef pyllm_batch batch = pyllm_batch(
+            len(members),
+            <pyllm_sequence **>pointers,
+            <int32_t *>address(counts),
+            row_count,
+            <int32_t *>address(rows),
+            <const void **>input_pointers,
+            output_pointers,
+        )
+        self.run_batch(&batch, on_eval)
+        return results
+
+    cdef int run_batch(self, const pyllm_batch *batch, on_eval) except -1:
+        cdef Call call = Call()
+        call.observed, call.on_eval = self.observed, on_eval
+        cdef pyllm_hooks hooks = pyllm_hooks(NULL, signal_hook, <void *>call)
+        if on_eval is not None:
+            hooks.on_eval = on_eval_hook
+
+        if self.running:
+            raise StateError("the plan is already running")
+        self.running = True
+        with nogil:
+            status = pyllm_plan_run(self.pointer, batch, &hooks)
+        self.running = False
+        if call.error is not None:
+            raise call.error
+        return check(status)

@@ -1,0 +1,1 @@
+"""Loading models, running them in contexts, and generating text."""

@@ -1,0 +1,60 @@
+"""Checks of what callers pass, with errors that name the argument."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllm.errors import ArgumentError
+
+TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+
+LARGEST_LENGTH = 2**31 - 1
+
+_Choice = TypeVar("_Choice")
+
+
+def integer(name: str, value: object, least: int = 0, most: int = LARGEST_LENGTH) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= int(value) <= most:
+        raise ArgumentError(f"{name} must be an integer from {least} to {most}, not {reprlib.repr(value)}")
+    return int(value)
+
+
+def number(name: str, value: object, least: float = 0, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= min(most, 3e38):
+        bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
+        raise ArgumentError(f"{name} must be a finite number {bounds}, not {reprlib.repr(value)}")
+    return float(value)
+
+
+def choice(name: str, value: object, options: Collection[str]) -> str:
+    """One of some lower-case words, given in any case."""
+    if not isinstance(value, str) or value.lower() not in options:
+        raise ArgumentError(f"{name} must be one of {', '.join(options)}, not {reprlib.repr(value)}")
+    return value.lower()
+
+
+def function(name: str, value: _Choice) -> _Choice:
+    if value is not None and not callable(value):
+        raise ArgumentError(f"{name} must be a function, not {reprlib.repr(value)}")
+    return value
+
+
+def token_ids(ids: object, vocabulary_size: int) -> NDArray[np.int32]:
+    """At least one id, each within the vocabulary."""
+    try:
+        array = np.asarray(ids)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.shape == (0,):
+        raise ArgumentError("the prompt is empty: there must be at least one token")
+    if array.ndim != 1 or not (array.dtype.kind in "iu" or all(type(entry) is int for entry in array)):
+        raise ArgumentError(f"token ids must be a flat list of integers, not {reprlib.repr(ids)}")
+    if (outside := (array < 0) | (array >= vocabulary_size)).any():
+        index = int(outside.argmax())
+        raise ArgumentError(f"token id {array[index]} at index {index} is outside the vocabulary of {vocabulary_size}")
+    return array.astype(np.int32)

@@ -1,0 +1,80 @@
+"""`pyllm.load`: from a source to a model that is ready to run."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Unpack
+
+from pyllm.engine import arguments
+from pyllm.engine.loader import Progress, load_weights
+from pyllm.engine.model import Model
+from pyllm.engine.network import Network, open_checkpoint
+from pyllm.engine.options import ContextOptions, ContextSettings, default_backend, given
+from pyllm.errors import ArgumentError, ModelWarning, UnsupportedError
+from pyllm.text import load_tokenizer
+
+
+def load(
+    source: str | os.PathLike[str],
+    quantize: str | None = None,
+    device: str = "auto",
+    *,
+    exact: bool = True,
+    mmap: bool = True,
+    repack: bool | None = None,
+    check_tensors: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[ContextOptions],
+) -> Model:
+    """Load a .gguf file, a Hugging Face folder, "org/repo" or "org/repo:Q4_K_M".
+
+    Args:
+        quantize: "q8_0" or "q4_0", to round an unquantized model's matrices as they load.
+        device: "auto" or "cpu".
+        exact: False permits faster paths that round differently. No model has one, so the results are the same.
+        mmap: False reads the weights into memory, so that the file is not needed afterwards.
+        repack: False multiplies with weights where they lie in the file: slower, with the same results, and the system
+            can page them out. By default that happens only if they would take most of the memory.
+        check_tensors: Refuse weights that hold a NaN or an infinity.
+        overrides: Metadata values to replace or add, by GGUF key.
+        progress: Called with the bytes done and the total as weights load. It can return False to cancel.
+        options: Those of `Model.context`, such as `n_ctx` and `threads`, as defaults and for `generate` and `chat`.
+    """
+    if isinstance(device, str) and device.lower().startswith("cuda"):
+        raise UnsupportedError(f"device={device!r} needs a CUDA backend, and pyllm runs only on the CPU")
+    arguments.choice("device", device, ["auto", "cpu"])
+    arguments.function("progress", progress)
+    defaults = given(options)
+    backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)  # Fails before any download.
+
+    checkpoint = open_checkpoint(source, mmap=mmap, overrides=overrides)
+    network = Network(checkpoint, quantize)
+    network.trace(ContextSettings.parse(defaults, network.config.context_length).rope)
+    _warn_about(
+        "the architecture does not use", [name for name in checkpoint.tensors if name not in network.weights.claims]
+    )
+    _warn_about("rows that are not whole blocks keep quantize from", network.unquantized)
+
+    # Packing runs without the GIL, so the tokenizer is built meanwhile.
+    with ThreadPoolExecutor(1) as background:
+        building = background.submit(load_tokenizer, checkpoint.path, checkpoint.metadata)
+        load_weights(network.weights.claims.values(), backend, repack=repack, check=check_tensors, progress=progress)
+        tokenizer = building.result()
+    if tokenizer and tokenizer.vocab_size > network.config.vocabulary_size:
+        message = (
+            f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {network.config.vocabulary_size}"
+        )
+        warnings.warn(message, ModelWarning, stacklevel=2)
+
+    model = Model(network, tokenizer, backend.name, defaults)
+    if unused := checkpoint.metadata.unused_overrides():
+        raise ArgumentError(f"overriding {', '.join(map(repr, unused))} would have no effect on this model")
+    return model
+
+
+def _warn_about(problem: str, names: Sequence[str]) -> None:
+    if names:
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        warnings.warn(f"{problem} these tensors: {', '.join(map(repr, names[:3]))}{more}", ModelWarning, stacklevel=3)

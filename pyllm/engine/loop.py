@@ -1,0 +1,148 @@
+"""The step loop that all of a model's requests share."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from pyllm._runtime import Sampler, Sequence
+from pyllm.engine.request import Outbox, Request
+from pyllm.engine.results import Chunk
+from pyllm.engine.runner import Runner, Work
+from pyllm.errors import ContextFullError, Error, StateError
+
+_MOST_RUNNING = 32
+
+
+class StepLoop:
+    """Batches the tokens of all running requests into each step.
+
+    It has no thread of its own. Whichever caller is waiting runs the next step for everyone, so Ctrl-C reaches the
+    work, and nothing runs when nobody is listening.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner: Runner | None = runner
+        self._sampler = Sampler(runner.vocabulary_size)
+        self._turn = threading.Condition()
+        self._stepper: int | None = None
+        self._waiting: deque[Request] = deque()
+        # The rest belongs to the thread whose turn it is.
+        self._running: dict[Request, Sequence] = {}
+        self._capacity = _MOST_RUNNING
+        self._latest: tuple[list[int], Sequence] | None = None  # The next turn of a chat starts with these tokens.
+
+    def stream(self, requests: list[Request], outbox: Outbox) -> Iterator[Chunk]:
+        """The chunks of some requests, until all have finished. Leaving early cancels them."""
+        try:
+            for request in requests:
+                request.start()
+            self._waiting.extend(requests)
+            unfinished = len(requests)
+            while unfinished:
+                while not outbox:
+                    self._take_turn(outbox)
+                if isinstance(news := outbox.popleft(), Error):
+                    raise news
+                unfinished -= news.finish_reason is not None
+                yield news
+        finally:
+            for request in requests:
+                request.is_over = True
+
+    def close(self) -> None:
+        """Frees the memory, once any running step has ended. Unfinished requests fail."""
+        with self._turn:
+            self._runner = None
+            if self._stepper is None:
+                self._forget()
+
+    def _forget(self) -> None:
+        self._running, self._latest = {}, None
+        self._waiting.clear()
+
+    def _take_turn(self, outbox: Outbox) -> None:
+        """Runs one step, unless another thread's step brings news first."""
+        me = threading.get_ident()
+        if self._stepper == me:
+            raise StateError("generation cannot start from within one of its own steps")
+        try:
+            with self._turn:
+                self._turn.wait_for(lambda: outbox or self._stepper is None)
+                if outbox:
+                    return
+                if (runner := self._runner) is None:
+                    raise StateError("the model is closed")
+                self._stepper = me
+            self._step(runner)
+        finally:
+            with self._turn:
+                if self._stepper == me:
+                    self._stepper = None
+                    if self._runner is None:
+                        self._forget()
+                    self._turn.notify_all()
+
+    def _step(self, runner: Runner) -> None:
+        self._retire()
+        self._admit(runner)
+        works = self._fill_batch(runner.settings.batch_size)
+        try:
+            logits = iter(runner.run(list(works.values())))
+        except ContextFullError as error:
+            self._make_room(error)
+            return
+        for request, work in works.items():
+            if work.wanted:
+                try:
+                    request.advance(self._sampler, next(logits))
+                except Error as error:
+                    request.fail(error)
+
+    def _retire(self) -> None:
+        for request in [request for request in self._running if request.is_over]:
+            self._latest = request.tokens, self._running.pop(request)
+            self._capacity = min(self._capacity + 1, _MOST_RUNNING)
+        if not self._running and not self._latest:
+            self._capacity = _MOST_RUNNING
+
+    def _admit(self, runner: Runner) -> None:
+        while self._waiting and len(self._running) < self._capacity:
+            request = self._waiting[0]
+            if not request.is_over:
+                tokens, sequence = self._latest or ([], Sequence(runner.cache))
+                self._latest = None
+                limit = min(len(sequence), len(request.tokens) - 1)
+                sequence.rewind(next((i for i in range(limit) if tokens[i] != request.tokens[i]), limit))
+                if request.generated == 0:
+                    request.cached_tokens = len(sequence)
+                self._running[request] = sequence
+            self._waiting.popleft()
+
+    def _fill_batch(self, room: int) -> dict[Request, Work]:
+        """Those with the fewest tokens left to read go first, so that a long prompt never stalls a stream."""
+        works: dict[Request, Work] = {}
+        for request, sequence in sorted(self._running.items(), key=lambda item: len(item[0].tokens) - len(item[1])):
+            if len(sequence) == len(request.tokens):  # An interrupt came between the logits and the choice.
+                sequence.rewind(len(sequence) - 1)
+            if tokens := request.tokens[len(sequence) : len(sequence) + room]:
+                is_last = len(sequence) + len(tokens) == len(request.tokens)
+                works[request] = Work(sequence, np.array(tokens, np.int32), int(is_last))
+                room -= len(tokens)
+        return works
+
+    def _make_room(self, error: ContextFullError) -> None:
+        """The newest request waits, and is recomputed later. Only one that does not fit alone has to end."""
+        if self._latest:
+            self._latest = None
+            return
+        newest = next(reversed(self._running))
+        if len(self._running) > 1:
+            self._waiting.appendleft(newest)
+            del self._running[newest]
+            self._capacity = len(self._running)
+        elif newest.generated:
+            newest.finish("length")
+        else:
+            newest.fail(error)

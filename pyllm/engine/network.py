@@ -1,0 +1,77 @@
+"""A checkpoint joined to its architecture."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pyllm import formats, models, nn
+from pyllm._graph import TOKENS, Graph, Tensor
+from pyllm.engine import arguments
+from pyllm.errors import ArgumentError, ModelFileError
+from pyllm.formats import BF16, F16, F32, Checkpoint, StoredTensor, TensorType
+
+Q8_0 = TensorType.named("Q8_0")
+
+
+def open_checkpoint(
+    source: str | os.PathLike[str], *, mmap: bool = True, overrides: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    """Finds or downloads a model, and reads its metadata."""
+    path: Path = formats.resolve(source)
+    if path.is_dir():
+        family = models.by_model_type(formats.read_config(path)["model_type"])
+        checkpoint = formats.open_folder(path, family.table, mmap=mmap)
+    else:
+        checkpoint = formats.open_gguf(path, mmap=mmap)
+    return dataclasses.replace(
+        checkpoint, metadata=checkpoint.metadata.overridden({} if overrides is None else overrides)
+    )
+
+
+class Network:
+    """Checks a checkpoint against its architecture and builds graphs of it. Its weights start without their data."""
+
+    def __init__(self, checkpoint: Checkpoint, quantize: str | None = None) -> None:
+        if not checkpoint.tensors:
+            raise ModelFileError(f"{checkpoint.path} has no weights; Tokenizer.load() reads a vocabulary alone")
+        self.checkpoint = checkpoint
+        self._family = models.by_architecture(checkpoint.architecture)
+        self._keys = checkpoint.metadata.scoped(f"{checkpoint.architecture}.")
+        self._quantize = (
+            None if quantize is None else TensorType.named(arguments.choice("quantize", quantize, ["q8_0", "q4_0"]))
+        )
+        self.unquantized: list[str] = []
+        """The matrices that `quantize` left as they were, because their rows are not whole blocks."""
+
+        embedding = checkpoint.tensors.get("token_embd.weight")
+        if embedding is None:
+            raise ModelFileError("the model lacks the tensor 'token_embd.weight'")
+        self.config = nn.Config(self._keys, embedding.shape[0])
+        self.weights = nn.Weights(checkpoint.tensors, self._matrix_type)
+        self._family(self.config, self.weights)
+
+    def trace(self, options: Mapping[str, tuple[str, Any]] | None = None) -> Tensor:
+        """The logits of a new graph. `options` replaces keys of the architecture: {option's name: (key, value)}."""
+        options = options or {}
+        keys = self._keys.overridden(dict(options.values()))
+        architecture = self._family(nn.Config(keys, self.config.vocabulary_size), self.weights)
+        unused = keys.unused_overrides()
+        for name, (key, _) in options.items():
+            if f"{self.checkpoint.architecture}.{key}" in unused:
+                raise ArgumentError(f"{name} would have no effect with this model and this rope_scaling")
+        return architecture.forward(Graph().input([TOKENS], integer=True)).named("logits")
+
+    def _matrix_type(self, tensor: StoredTensor) -> TensorType:
+        # A router is tiny, and its errors change which experts run.
+        if self._quantize is None or "ffn_gate_inp" in tensor.name:
+            return tensor.type
+        # The vocabulary's matrices lose the most at 4 bits.
+        target = Q8_0 if tensor.name in ("token_embd.weight", "output.weight") else self._quantize
+        if tensor.type not in (F32, F16, BF16, target):
+            raise ArgumentError(f"quantize needs an unquantized model, and tensor {tensor.name!r} is {tensor.type}")
+        if tensor.shape[-1] % target.block_size:
+            self.unquantized.append(tensor.name)
+            return tensor.type
+        return target

@@ -1,0 +1,67 @@
+"""Eval callbacks: showing named tensors to Python while a step runs."""
+
+import difflib
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllm._graph import OUTPUTS, Tensor
+from pyllm.engine.runner import Work, output_rows
+from pyllm.errors import ArgumentError
+
+
+@dataclass(frozen=True, eq=False)
+class Activation:
+    """A tensor that was just computed, for one batch of tokens. Its arrays are copies, and safe to keep."""
+
+    name: str
+    values: NDArray[np.float32]
+    sequences: NDArray[np.int64]
+    """The `seq` of each row."""
+    positions: NDArray[np.int64]
+    """The position of each row in its sequence."""
+
+
+EvalCallback: TypeAlias = Callable[[Activation], NDArray[Any] | None]
+
+
+class Observer:
+    """Calls `on_eval` for the tensors whose names match one of some shell-style patterns."""
+
+    def __init__(self, named: Mapping[str, Tensor], patterns: str | Sequence[str], on_eval: EvalCallback) -> None:
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise ArgumentError(f"tensor names must be a pattern or a list of patterns, not {patterns!r}")
+        chosen: set[str] = set()
+        for pattern in patterns:
+            if not (matches := fnmatch.filter(named, pattern)):
+                near = ", ".join(difflib.get_close_matches(pattern, named, cutoff=0))
+                raise ArgumentError(f"no tensor's name matches {pattern!r}; the nearest are {near}")
+            chosen.update(matches)
+        self.names = [name for name in named if name in chosen]
+        self.tensors = [named[name] for name in self.names]
+        self._on_eval = on_eval
+
+    def watch(self, batch: list[Work], numbers: list[int]) -> Callable[[int, NDArray[Any]], NDArray[Any] | None]:
+        """The plan's callback for a batch whose sequences the user knows by these numbers."""
+        sequences = np.repeat(numbers, [len(work.tokens) for work in batch])
+        positions = np.concatenate([len(work.sequence) + np.arange(len(work.tokens)) for work in batch])
+        kept = output_rows(batch)
+
+        def show(index: int, values: NDArray[Any]) -> NDArray[Any] | None:
+            if len(values) == 0:
+                return None
+            name, rows = self.names[index], kept if self.tensors[index].shape[0] == OUTPUTS else slice(None)
+            replacement = self._on_eval(Activation(name, values, sequences[rows].copy(), positions[rows].copy()))
+            if replacement is None:
+                return None
+            if not isinstance(replacement, np.ndarray) or replacement.shape != values.shape:
+                found = replacement.shape if isinstance(replacement, np.ndarray) else type(replacement).__name__
+                raise ArgumentError(f"on_eval must return None or an array of {values.shape} for {name}, not {found}")
+            return np.ascontiguousarray(replacement, values.dtype)
+
+        return show

@@ -1,0 +1,94 @@
+"""The options of a context."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from pyllm._graph import Backend, default_threads, memory_bytes
+from pyllm.engine import arguments
+from pyllm.errors import ArgumentError
+from pyllm.formats import TensorType
+
+
+class ContextOptions(TypedDict, total=False):
+    """The keyword options of `Model.context`. Given to `load`, they are the defaults, and `generate` uses them too.
+
+    None leaves an option as it was. docs/contexts.md describes each.
+    """
+
+    n_ctx: int | None
+    threads: int | None
+    batch_size: int | None
+    kv_type: str | None
+    cache_bytes: int | None
+    rope_freq_base: float | None
+    rope_scaling: str | None
+    rope_scale: float | None
+    yarn_orig_ctx: int | None
+    yarn_ext_factor: float | None
+    yarn_attn_factor: float | None
+    yarn_beta_fast: float | None
+    yarn_beta_slow: float | None
+
+
+_ROPE_KEYS = {
+    "rope_freq_base": "rope.freq_base",
+    "rope_scaling": "rope.scaling.type",
+    "rope_scale": "rope.scaling.factor",
+    "yarn_orig_ctx": "rope.scaling.original_context_length",
+    "yarn_ext_factor": "rope.scaling.yarn_ext_factor",
+    "yarn_attn_factor": "rope.scaling.attn_factor",
+    "yarn_beta_fast": "rope.scaling.yarn_beta_fast",
+    "yarn_beta_slow": "rope.scaling.yarn_beta_slow",
+}
+
+_MOST_THREADS = 1024
+_LARGEST_BATCH = 1 << 16
+
+
+@dataclass(frozen=True)
+class ContextSettings:
+    """Options, checked and with their defaults."""
+
+    n_ctx: int
+    threads: int
+    batch_size: int
+    kv_type: TensorType
+    cache_bytes: int
+    rope: Mapping[str, tuple[str, Any]]
+    """For each option that was given, the key that it replaces and its value."""
+
+    @staticmethod
+    def parse(options: Mapping[str, Any], trained_length: int) -> "ContextSettings":
+        threads = options["threads"] if "threads" in options else default_threads()
+        # By default the cache may grow, but not until the system kills the process.
+        cache_bytes = options["cache_bytes"] if "cache_bytes" in options else memory_bytes() * 3 // 4
+        return ContextSettings(
+            n_ctx=arguments.integer("n_ctx", options.get("n_ctx", trained_length), 1),
+            threads=arguments.integer("threads", threads, 1, _MOST_THREADS),
+            batch_size=arguments.integer("batch_size", options.get("batch_size", 512), 1, _LARGEST_BATCH),
+            kv_type=TensorType.named(arguments.choice("kv_type", options.get("kv_type", "f16"), ["f16", "f32"])),
+            cache_bytes=arguments.integer("cache_bytes", cache_bytes, 1, 2**63),
+            rope={name: (key, _rope_value(name, options[name])) for name, key in _ROPE_KEYS.items() if name in options},
+        )
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are not None. An unknown one is an error."""
+    for name in options.keys() - ContextOptions.__annotations__.keys():
+        raise ArgumentError(f"there is no option named {name!r}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _rope_value(name: str, value: object) -> str | float:
+    if name == "rope_scaling":
+        return arguments.choice(name, value, ["none", "linear", "yarn"])
+    if name == "yarn_orig_ctx":
+        return arguments.integer(name, value, 1)
+    return arguments.number(name, value, 0, 1) if name == "yarn_ext_factor" else arguments.number(name, value, 1e-6)
+
+
+def default_backend(threads: int) -> Backend:
+    """The best instruction set, unless the variable PYLLM_ISA names another, or "reference"."""
+    return Backend(os.environ.get("PYLLM_ISA", "").lower() or None, threads)

@@ -1,0 +1,77 @@
+"""The options of generation."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from pyllm.engine import arguments
+from pyllm.errors import ArgumentError
+from pyllm.formats import Metadata
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keyword options of `generate` and `chat`. None means the default. docs/generating.md describes each."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+
+
+# For models that recommend nothing, the settings that llama.cpp's users are used to.
+_FALLBACK = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+
+
+def recommended_sampling(metadata: Metadata) -> dict[str, float]:
+    """The model's own settings. If it gives any, the filters that it leaves out are off."""
+    keys = metadata.scoped("general.sampling.")
+    found = {name: keys.number("temp" if name == "temperature" else name, None) for name in _FALLBACK}
+    if all(value is None for value in found.values()):
+        return dict(_FALLBACK)
+    neutral = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    settings = {name: neutral[name] if value is None else value for name, value in found.items()}
+    return settings | {"top_k": int(settings["top_k"])}
+
+
+@dataclass(frozen=True)
+class GenerateSettings:
+    """Options, checked and with their defaults."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int | None
+    stop: str | Sequence[str]
+    ignore_eos: bool
+
+    @staticmethod
+    def parse(options: Mapping[str, Any], recommended: Mapping[str, float]) -> "GenerateSettings":
+        for name in options.keys() - GenerateOptions.__annotations__.keys():
+            raise ArgumentError(f"there is no option named {name!r}")
+        given = {name: value for name, value in options.items() if value is not None}
+        values: dict[str, Any] = {**recommended, **given}
+        # A filter asks for sampling, even of a model that recommends none.
+        if values["temperature"] == 0 and "temperature" not in given and given.keys() & _FALLBACK.keys():
+            values["temperature"] = 1.0
+        return GenerateSettings(
+            max_tokens=min(
+                arguments.integer("max_tokens", values.get("max_tokens", 2**63), 0, 2**63), arguments.LARGEST_LENGTH
+            ),
+            temperature=arguments.number("temperature", values["temperature"]),
+            top_k=min(arguments.integer("top_k", values["top_k"], -1, 2**63), arguments.LARGEST_LENGTH),
+            top_p=arguments.number("top_p", values["top_p"], 0, 1),
+            min_p=arguments.number("min_p", values["min_p"], 0, 1),
+            seed=arguments.integer("seed", values["seed"], 0, 2**64 - 1) if "seed" in values else None,
+            stop=values.get("stop", ()),
+            ignore_eos=bool(values.get("ignore_eos")),
+        )
+
+    def choose_seed(self) -> int:
+        return secrets.randbits(64) if self.seed is None else self.seed
