@@ -15,7 +15,7 @@ TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 
 LARGEST_LENGTH = 2**31 - 1
 
-_Choice = TypeVar("_Choice")
+_Function = TypeVar("_Function")
 
 
 def integer(name: str, value: object, least: int = 0, most: int = LARGEST_LENGTH) -> int:
@@ -31,6 +31,12 @@ def number(name: str, value: object, least: float = 0, most: float = math.inf) -
     return float(value)
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
+
+
 def choice(name: str, value: object, options: Collection[str]) -> str:
     """One of some lower-case words, given in any case."""
     if not isinstance(value, str) or value.lower() not in options:
@@ -38,7 +44,7 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
     return value.lower()
 
 
-def function(name: str, value: _Choice) -> _Choice:
+def function(name: str, value: _Function) -> _Function:
     if value is not None and not callable(value):
         raise ArgumentError(f"{name} must be a function, not {reprlib.repr(value)}")
     return value

@@ -28,6 +28,7 @@ class Context:
         self._observer = observer
         self._sequences: dict[int, Sequence] = {}
         self._lock = threading.Lock()
+        self._is_closed = False
 
     @property
     def n_ctx(self) -> int:
@@ -45,7 +46,7 @@ class Context:
         return self.decode_batch({_number(seq): ids}, logits)[seq]
 
     def decode_batch(self, batch: Mapping[int, TokenIds], logits: str = "last") -> dict[int, NDArray[np.float32]]:
-        """`decode` for several sequences together, which is faster and gives the same bits: {seq: ids} to {seq: logits}."""
+        """`decode` for several sequences, from {seq: ids} to {seq: logits}. It is faster, and gives the same bits."""
         if not isinstance(batch, Mapping):
             raise ArgumentError(f"the batch must map sequence numbers to token ids, not be a {type(batch).__name__}")
         logits = arguments.choice("logits", logits, ("last", "all", "none"))
@@ -67,8 +68,9 @@ class Context:
     def fork(self, source: int, target: int) -> None:
         """Make `target` a copy of `source`, in place of what it held. The two share memory as far as they agree."""
         with self._use() as runner:
-            original = self._sequence(runner, source)
-            self._sequences[_number(target)] = Sequence(runner.cache, original)
+            copy = Sequence(runner.cache, self._sequence(runner, source))
+            self._drop(_number(target))
+            self._sequences[target] = copy
 
     def rewind(self, seq: int = 0, length: int = 0) -> None:
         """Keep only the first `length` tokens of a sequence."""
@@ -78,14 +80,15 @@ class Context:
     def remove(self, seq: int) -> None:
         """Forget a sequence."""
         with self._use():
-            self._sequences.pop(_number(seq), None)
+            self._drop(_number(seq))
 
     def close(self) -> None:
-        """Free the memory and the threads. Closing twice is harmless."""
-        if self._runner is not None:
-            with self._use():
-                self._runner = self._observer = None
-                self._sequences.clear()
+        """Free the memory and the threads, once any running call has ended. Closing twice is harmless."""
+        self._is_closed = True
+        if self._lock.acquire(blocking=False):
+            self._runner = self._observer = None
+            self._sequences.clear()
+            self._lock.release()
 
     def __enter__(self) -> Self:
         return self
@@ -100,11 +103,17 @@ class Context:
                 "the context is in use by another thread or by its own callback; it serves one call at a time"
             )
         try:
-            if self._runner is None:
+            if self._runner is None or self._is_closed:
                 raise StateError("the context is closed")
             yield self._runner
         finally:
             self._lock.release()
+            if self._is_closed:
+                self.close()
+
+    def _drop(self, seq: int) -> None:
+        if seq in self._sequences:
+            self._sequences.pop(seq).rewind(0)  # A traceback may still refer to it, and must not keep its pages.
 
     def _sequence(self, runner: Runner, seq: int) -> Sequence:
         return self._sequences[seq] if _number(seq) in self._sequences else Sequence(runner.cache)

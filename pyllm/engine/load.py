@@ -46,16 +46,20 @@ def load(
         raise UnsupportedError(f"device={device!r} needs a CUDA backend, and pyllm runs only on the CPU")
     arguments.choice("device", device, ["auto", "cpu"])
     arguments.function("progress", progress)
+    for name, value in {"exact": exact, "mmap": mmap, "check_tensors": check_tensors}.items():
+        arguments.flag(name, value)
+    if repack is not None:
+        arguments.flag("repack", repack)
     defaults = given(options)
     backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)  # Fails before any download.
 
     checkpoint = open_checkpoint(source, mmap=mmap, overrides=overrides)
     network = Network(checkpoint, quantize)
-    network.trace(ContextSettings.parse(defaults, network.config.context_length).rope)
-    _warn_about(
-        "the architecture does not use", [name for name in checkpoint.tensors if name not in network.weights.claims]
-    )
-    _warn_about("rows that are not whole blocks keep quantize from", network.unquantized)
+    settings = ContextSettings.parse(defaults, network.config.context_length)
+    network.trace(settings.rope)
+    settings.warn_beyond(network.config.context_length)
+    _warn_about("the architecture does not use", sorted(checkpoint.tensors.keys() - network.weights.claims.keys()))
+    _warn_about("rows that are not whole blocks keep quantize from", network.quantization.skipped)
 
     # Packing runs without the GIL, so the tokenizer is built meanwhile.
     with ThreadPoolExecutor(1) as background:

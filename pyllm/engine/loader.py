@@ -22,7 +22,7 @@ def load_weights(
     """Checks, converts and packs each claimed tensor, and lets go of the file's pages behind it."""
     total, done = sum(claim.stored.nbytes for claim in claims), 0
     if repack is None:
-        repack = total <= _LARGEST_PACKED_SHARE * memory_bytes()
+        repack = sum(claim.nbytes for claim in claims) <= _LARGEST_PACKED_SHARE * memory_bytes()
     _report(progress, done, total)
     for claim in claims:
         _load(claim, backend, repack, check)

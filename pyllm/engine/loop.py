@@ -10,7 +10,7 @@ from pyllm._runtime import Sampler, Sequence
 from pyllm.engine.request import Outbox, Request
 from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner, Work
-from pyllm.errors import ContextFullError, Error, StateError
+from pyllm.errors import CancelledError, ContextFullError, Error, StateError
 
 _MOST_RUNNING = 32
 
@@ -99,13 +99,20 @@ class StepLoop:
                     request.advance(self._sampler, next(logits))
                 except Error as error:
                     request.fail(error)
+                except BaseException:  # Such as Ctrl-C. The request may be another caller's, and is now half updated.
+                    request.fail(CancelledError("the generation was interrupted"))
+                    raise
 
     def _retire(self) -> None:
         for request in [request for request in self._running if request.is_over]:
+            self._drop_latest()
             self._latest = request.tokens, self._running.pop(request)
             self._capacity = min(self._capacity + 1, _MOST_RUNNING)
-        if not self._running and not self._latest:
-            self._capacity = _MOST_RUNNING
+
+    def _drop_latest(self) -> None:
+        if self._latest:
+            self._latest[1].rewind(0)  # A traceback may still refer to the sequence, and must not keep its pages.
+        self._latest = None
 
     def _admit(self, runner: Runner) -> None:
         while self._waiting and len(self._running) < self._capacity:
@@ -135,12 +142,12 @@ class StepLoop:
     def _make_room(self, error: ContextFullError) -> None:
         """The newest request waits, and is recomputed later. Only one that does not fit alone has to end."""
         if self._latest:
-            self._latest = None
+            self._drop_latest()
             return
         newest = next(reversed(self._running))
         if len(self._running) > 1:
             self._waiting.appendleft(newest)
-            del self._running[newest]
+            self._running.pop(newest).rewind(0)
             self._capacity = len(self._running)
         elif newest.generated:
             newest.finish("length")

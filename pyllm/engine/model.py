@@ -3,7 +3,6 @@
 import os
 import threading
 import types
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, Unpack, overload
@@ -14,30 +13,20 @@ from numpy.typing import NDArray
 from pyllm.engine import arguments
 from pyllm.engine.arguments import TokenIds
 from pyllm.engine.context import Context
-from pyllm.engine.loop import StepLoop
+from pyllm.engine.generator import Generator
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Activation, EvalCallback, Observer
 from pyllm.engine.options import ContextOptions, ContextSettings, given
-from pyllm.engine.request import Outbox, Request
 from pyllm.engine.results import Chunk, Completion, collect
 from pyllm.engine.runner import Runner
-from pyllm.engine.sampling import GenerateOptions, GenerateSettings, recommended_sampling
-from pyllm.errors import ArgumentError, ContextFullError, ModelWarning, StateError, UnsupportedError
-from pyllm.text import TextStream, Tokenizer, encode_chat, encode_prompt
+from pyllm.engine.sampling import ChatOptions, GenerateOptions
+from pyllm.errors import ArgumentError, StateError, UnsupportedError
+from pyllm.text import Tokenizer, encode_chat, encode_prompt
 
 Prompt: TypeAlias = str | TokenIds
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-
-class ChatOptions(GenerateOptions, total=False):
-    """The keyword options of `chat`: those of `generate`, and those of the template. docs/text.md describes these."""
-
-    chat_template: str | None
-    template_args: Mapping[str, Any] | None
-    continue_final_message: bool
-    parse_special: bool
-    json_schema: None
-    tools: None
+_TEMPLATE_OPTIONS = ("chat_template", "template_args", "continue_final_message", "parse_special")
 
 
 class Model:
@@ -52,11 +41,10 @@ class Model:
         self._tokenizer = tokenizer
         self._backend_name = backend_name
         self._options = options
-        self._settings = self._parse(options)
-        self._sampling = recommended_sampling(self._checkpoint.metadata)
-        end_id = self._checkpoint.metadata.integer("tokenizer.ggml.eos_token_id", None)
-        self._end_ids = tokenizer.end_ids if tokenizer else frozenset([] if end_id is None else [end_id])
-        self._loop: StepLoop | None = None
+        self._settings = settings = ContextSettings.parse(options, network.config.context_length)
+        self._generator = Generator(
+            network, tokenizer, settings.n_ctx, lambda: Runner(network.trace(settings.rope), backend_name, settings)
+        )
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._lock = threading.Lock()
 
@@ -88,9 +76,9 @@ class Model:
         return self._tokenizer
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]  # A str is also a sequence of them.
         self, prompt: Prompt, *, stream: Literal[False] = False, **options: Unpack[GenerateOptions]
-    ) -> Completion: ...  # type: ignore[overload-overlap]
+    ) -> Completion: ...
     @overload
     def generate(
         self, prompt: Sequence[Prompt], *, stream: Literal[False] = False, **options: Unpack[GenerateOptions]
@@ -106,7 +94,8 @@ class Model:
         is_list = _is_list_of(prompt, str | Sequence | np.ndarray)
         prompts: Any = prompt if is_list else [prompt]
         encoded = [self._encode(each) if isinstance(each, str) else each for each in prompts]
-        return self._complete(encoded, options, is_list=is_list, stream=stream, continues_text=True)
+        chunks = self._generator.stream(encoded, options, continues_text=True)
+        return chunks if stream else _completions(chunks, len(encoded), is_list)
 
     @overload
     def chat(
@@ -132,8 +121,8 @@ class Model:
         is_list = _is_list_of(messages, list | tuple)
         conversations: Any = messages if is_list else [messages]
         encoded = [encode_chat(self.tokenizer, conversation, **template) for conversation in conversations]
-        continues = bool(template.get("continue_final_message"))
-        return self._complete(encoded, rest, is_list=is_list, stream=stream, continues_text=continues)
+        chunks = self._generator.stream(encoded, rest, continues_text=bool(template.get("continue_final_message")))
+        return chunks if stream else _completions(chunks, len(encoded), is_list)
 
     def context(
         self,
@@ -145,19 +134,22 @@ class Model:
     ) -> Context:
         """A new context, for direct work with sequences and logits.
 
-        `on_eval` gets an `Activation` for each tensor whose name matches `eval_names`, and may return new values for it.
+        `on_eval` gets an `Activation` for each tensor whose name matches `eval_names`, and may return new values.
         """
         if lora is not None:
             raise UnsupportedError("lora is not supported")
         if arguments.function("on_eval", on_eval) is None and eval_names != "*":
             raise ArgumentError("eval_names would have no effect without on_eval")
-        settings = self._parse({**self._options, **given(options)}) if options else self._settings
-        logits = self._open_network().trace(settings.rope)
-        observer = Observer(logits.graph.names, eval_names, on_eval) if on_eval else None
-        context = Context(
-            Runner(logits, self._backend_name, settings, observer.tensors if observer else None), observer
-        )
-        self._contexts.add(context)
+        settings = ContextSettings.parse({**self._options, **given(options)}, self._config.context_length)
+        if options.get("n_ctx") is not None:
+            settings.warn_beyond(self._config.context_length)
+        with self._lock:
+            if self._network is None:
+                raise StateError("the model is closed")
+            logits = self._network.trace(settings.rope)
+            observer = None if on_eval is None else Observer(logits.graph.names, eval_names, on_eval)
+            runner = Runner(logits, self._backend_name, settings, observer.tensors if observer else None)
+            self._contexts.add(context := Context(runner, observer))
         return context
 
     def trace(self, ids: TokenIds, names: str | Sequence[str] = "*") -> dict[str, NDArray[np.float32]]:
@@ -172,13 +164,12 @@ class Model:
         return {name: np.concatenate(values) for name, values in parts.items()}
 
     def close(self) -> None:
-        """Close the model's contexts, and free its weights and threads. Closing twice is harmless."""
+        """Close the model's contexts, and free its weights once running calls have ended. Closing twice is harmless."""
+        with self._lock:
+            self._network = None
+        self._generator.close()
         for context in list(self._contexts):
             context.close()
-        with self._lock:
-            if self._loop is not None:
-                self._loop.close()
-            self._network = self._loop = None
 
     def __enter__(self) -> Self:
         return self
@@ -189,64 +180,14 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.architecture} from {os.fspath(self._checkpoint.path)!r}>"
 
-    def _open_network(self) -> Network:
-        if self._network is None:
-            raise StateError("the model is closed")
-        return self._network
-
-    def _parse(self, options: Mapping[str, Any]) -> ContextSettings:
-        trained = self._config.context_length
-        settings = ContextSettings.parse(options, trained)
-        if settings.n_ctx > trained * options.get("rope_scale", 1):
-            message = f"n_ctx={settings.n_ctx} is more than the {trained} tokens that the model was trained on"
-            warnings.warn(message, ModelWarning, stacklevel=3)
-        return settings
-
     def _encode(self, prompt: str) -> list[int]:
         # Some tokenizers would turn no text into a lone BOS, and others into nothing. It is an error for all alike.
         return encode_prompt(self.tokenizer, prompt) if prompt else []
 
-    def _step_loop(self) -> StepLoop:
-        with self._lock:
-            network = self._open_network()
-            if self._loop is None:
-                self._loop = StepLoop(Runner(network.trace(self._settings.rope), self._backend_name, self._settings))
-            return self._loop
 
-    def _complete(
-        self,
-        prompts: Sequence[object],
-        options: Mapping[str, Any],
-        *,
-        is_list: bool,
-        stream: bool,
-        continues_text: bool,
-    ) -> Completion | list[Completion] | Iterator[Chunk]:
-        settings = GenerateSettings.parse(options, self._sampling)
-        outbox = Outbox()
-        requests = []
-        for index, prompt in enumerate(prompts):
-            tokens = arguments.token_ids(prompt, self.vocab_size).tolist()
-            if len(tokens) >= self.n_ctx:
-                raise ContextFullError(
-                    f"the prompt's {len(tokens)} tokens leave no room in a context of n_ctx={self.n_ctx}"
-                )
-            text = None
-            if self._tokenizer or settings.stop:
-                text = TextStream(self.tokenizer, stop=settings.stop, prompt=tokens if continues_text else ())
-            requests.append(
-                Request(
-                    tokens, settings, n_ctx=self.n_ctx, end_ids=self._end_ids, text=text, outbox=outbox, index=index
-                )
-            )
-        chunks = self._step_loop().stream(requests, outbox)
-        if stream:
-            return chunks
-        completions = collect(chunks, len(requests))
-        return completions if is_list else completions[0]
-
-
-_TEMPLATE_OPTIONS = ("chat_template", "template_args", "continue_final_message", "parse_special")
+def _completions(chunks: Iterator[Chunk], count: int, is_list: bool) -> Completion | list[Completion]:
+    completions = collect(chunks, count)
+    return completions if is_list else completions[0]
 
 
 def _is_list_of(value: object, kinds: Any) -> bool:

@@ -8,11 +8,9 @@ from typing import Any
 
 from pyllm import formats, models, nn
 from pyllm._graph import TOKENS, Graph, Tensor
-from pyllm.engine import arguments
+from pyllm.engine.quantization import Quantization
 from pyllm.errors import ArgumentError, ModelFileError
-from pyllm.formats import BF16, F16, F32, Checkpoint, StoredTensor, TensorType
-
-Q8_0 = TensorType.named("Q8_0")
+from pyllm.formats import Checkpoint
 
 
 def open_checkpoint(
@@ -39,39 +37,25 @@ class Network:
         self.checkpoint = checkpoint
         self._family = models.by_architecture(checkpoint.architecture)
         self._keys = checkpoint.metadata.scoped(f"{checkpoint.architecture}.")
-        self._quantize = (
-            None if quantize is None else TensorType.named(arguments.choice("quantize", quantize, ["q8_0", "q4_0"]))
-        )
-        self.unquantized: list[str] = []
-        """The matrices that `quantize` left as they were, because their rows are not whole blocks."""
+        self.quantization = Quantization(quantize)
 
         embedding = checkpoint.tensors.get("token_embd.weight")
         if embedding is None:
             raise ModelFileError("the model lacks the tensor 'token_embd.weight'")
         self.config = nn.Config(self._keys, embedding.shape[0])
-        self.weights = nn.Weights(checkpoint.tensors, self._matrix_type)
+        self.weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type)
         self._family(self.config, self.weights)
 
     def trace(self, options: Mapping[str, tuple[str, Any]] | None = None) -> Tensor:
         """The logits of a new graph. `options` replaces keys of the architecture: {option's name: (key, value)}."""
         options = options or {}
         keys = self._keys.overridden(dict(options.values()))
+        has_factor = "rope.scaling.factor" in keys or "rope.scale_linear" in keys
+        if "rope_scaling" in options and options["rope_scaling"][1] != "none" and not has_factor:
+            raise ArgumentError("rope_scaling would have no effect without rope_scale")
         architecture = self._family(nn.Config(keys, self.config.vocabulary_size), self.weights)
         unused = keys.unused_overrides()
         for name, (key, _) in options.items():
             if f"{self.checkpoint.architecture}.{key}" in unused:
                 raise ArgumentError(f"{name} would have no effect with this model and this rope_scaling")
         return architecture.forward(Graph().input([TOKENS], integer=True)).named("logits")
-
-    def _matrix_type(self, tensor: StoredTensor) -> TensorType:
-        # A router is tiny, and its errors change which experts run.
-        if self._quantize is None or "ffn_gate_inp" in tensor.name:
-            return tensor.type
-        # The vocabulary's matrices lose the most at 4 bits.
-        target = Q8_0 if tensor.name in ("token_embd.weight", "output.weight") else self._quantize
-        if tensor.type not in (F32, F16, BF16, target):
-            raise ArgumentError(f"quantize needs an unquantized model, and tensor {tensor.name!r} is {tensor.type}")
-        if tensor.shape[-1] % target.block_size:
-            self.unquantized.append(tensor.name)
-            return tensor.type
-        return target

@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -59,8 +60,9 @@ class Observer:
             replacement = self._on_eval(Activation(name, values, sequences[rows].copy(), positions[rows].copy()))
             if replacement is None:
                 return None
-            if not isinstance(replacement, np.ndarray) or replacement.shape != values.shape:
-                found = replacement.shape if isinstance(replacement, np.ndarray) else type(replacement).__name__
+            is_numbers = isinstance(replacement, np.ndarray) and replacement.dtype.kind in "biuf"
+            if not is_numbers or replacement.shape != values.shape:
+                found = f"{replacement.shape}" if is_numbers else reprlib.repr(replacement)
                 raise ArgumentError(f"on_eval must return None or an array of {values.shape} for {name}, not {found}")
             return np.ascontiguousarray(replacement, values.dtype)
 

@@ -1,13 +1,14 @@
 """The options of a context."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from pyllm._graph import Backend, default_threads, memory_bytes
 from pyllm.engine import arguments
-from pyllm.errors import ArgumentError
+from pyllm.errors import ArgumentError, ModelWarning
 from pyllm.formats import TensorType
 
 
@@ -72,6 +73,13 @@ class ContextSettings:
             cache_bytes=arguments.integer("cache_bytes", cache_bytes, 1, 2**63),
             rope={name: (key, _rope_value(name, options[name])) for name, key in _ROPE_KEYS.items() if name in options},
         )
+
+    def warn_beyond(self, trained_length: int) -> None:
+        """Warns the caller's caller if `n_ctx` is more than the model knows, even with the `rope_scale` option."""
+        _, scale = self.rope.get("rope_scale", ("", 1))
+        if self.n_ctx > trained_length * max(scale, 1):
+            message = f"n_ctx={self.n_ctx} is more than the {trained_length} tokens that the model was trained on"
+            warnings.warn(message, ModelWarning, stacklevel=3)
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

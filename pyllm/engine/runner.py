@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pyllm._graph import Backend, Tensor
 from pyllm._runtime import Cache, Plan, Sequence
 from pyllm.engine.options import ContextSettings
+from pyllm.errors import OutOfMemoryError
 
 
 class Work(NamedTuple):
@@ -37,7 +38,11 @@ class Runner:
 
     def run(self, works: list[Work], watcher: Watcher | None = None) -> NDArray[np.float32]:
         """Returns the wanted logits, end to end. If anything goes wrong, every sequence is as it was."""
-        logits = np.empty((sum(work.wanted for work in works), self.vocabulary_size), np.float32)
+        wanted = sum(work.wanted for work in works)
+        try:
+            logits = np.empty((wanted, self.vocabulary_size), np.float32)
+        except MemoryError:
+            raise OutOfMemoryError(f"no memory for {wanted:,} rows of {self.vocabulary_size:,} logits") from None
         lengths = [len(work.sequence) for work in works]
         try:
             done = 0

@@ -23,6 +23,17 @@ class GenerateOptions(TypedDict, total=False):
     ignore_eos: bool | None
 
 
+class ChatOptions(GenerateOptions, total=False):
+    """The keyword options of `chat`: those of `generate`, and those of the template. docs/text.md describes these."""
+
+    chat_template: str | None
+    template_args: Mapping[str, Any] | None
+    continue_final_message: bool
+    parse_special: bool
+    json_schema: None
+    tools: None
+
+
 # For models that recommend nothing, the settings that llama.cpp's users are used to.
 _FALLBACK = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
@@ -30,12 +41,21 @@ _FALLBACK = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 def recommended_sampling(metadata: Metadata) -> dict[str, float]:
     """The model's own settings. If it gives any, the filters that it leaves out are off."""
     keys = metadata.scoped("general.sampling.")
-    found = {name: keys.number("temp" if name == "temperature" else name, None) for name in _FALLBACK}
-    if all(value is None for value in found.values()):
+    if not any(key in keys for key in ("temp", "top_k", "top_p", "min_p")):
         return dict(_FALLBACK)
-    neutral = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-    settings = {name: neutral[name] if value is None else value for name, value in found.items()}
-    return settings | {"top_k": int(settings["top_k"])}
+
+    def share(key: str, default: float) -> float:
+        if not 0 <= (value := keys.number(key, default)) <= 1:
+            raise keys.invalid(key, "from 0 to 1")
+        return value
+
+    # Below zero, the first two mean what zero does.
+    return {
+        "temperature": max(keys.number("temp", 1.0), 0),
+        "top_k": max(keys.integer("top_k", 0), 0),
+        "top_p": share("top_p", 1.0),
+        "min_p": share("min_p", 0.0),
+    }
 
 
 @dataclass(frozen=True)
@@ -70,7 +90,7 @@ class GenerateSettings:
             min_p=arguments.number("min_p", values["min_p"], 0, 1),
             seed=arguments.integer("seed", values["seed"], 0, 2**64 - 1) if "seed" in values else None,
             stop=values.get("stop", ()),
-            ignore_eos=bool(values.get("ignore_eos")),
+            ignore_eos=arguments.flag("ignore_eos", values.get("ignore_eos", False)),
         )
 
     def choose_seed(self) -> int:

@@ -45,10 +45,12 @@ class Granite(Llama):
         self.residual_scale = config.positive("residual_scale", 1)
         self.logit_divisor = config.positive("logit_scale")
 
-    def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope) -> nn.Attention:
+    def make_rope(self, config: nn.Config, weights: nn.Weights) -> nn.Rope | None:
         # Despite its name, this key is Granite's switch for RoPE.
-        has_rope = config.keys.flag("rope.scaling.finetuned", True)
-        return nn.Attention(config, weights, layer, rope if has_rope else None, config.positive("attention.scale", 0))
+        return super().make_rope(config, weights) if config.keys.flag("rope.scaling.finetuned", True) else None
+
+    def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope | None) -> nn.Attention:
+        return nn.Attention(config, weights, layer, rope, config.positive("attention.scale", 0))
 
     def embed(self, tokens: nn.Tensor) -> nn.Tensor:
         return super().embed(tokens) * self.embedding_scale

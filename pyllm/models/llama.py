@@ -50,7 +50,7 @@ class Llama(nn.Architecture):
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         self.embedding = nn.Embedding(weights / "token_embd", config.vocabulary_size, config.width)
-        rope = nn.Rope(config, weights, interleaved=True)
+        rope = self.make_rope(config, weights)
         self.blocks = []
         for layer in range(config.layers):
             scope = weights / f"blk.{layer}"
@@ -58,7 +58,10 @@ class Llama(nn.Architecture):
         self.norm = nn.RMSNorm(weights / "output_norm", config.width, config.rms_epsilon)
         self.output = nn.Linear(weights / "output", config.width, config.vocabulary_size, tied=weights / "token_embd")
 
-    def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope) -> nn.Attention:
+    def make_rope(self, config: nn.Config, weights: nn.Weights) -> nn.Rope | None:
+        return nn.Rope(config, weights, interleaved=True)
+
+    def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope | None) -> nn.Attention:
         return nn.Attention(config, weights, layer, rope)
 
     def embed(self, tokens: nn.Tensor) -> nn.Tensor:

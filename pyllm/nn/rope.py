@@ -33,9 +33,11 @@ class Rope:
             raise config.keys.invalid("rope.scaling.type", "none, linear or yarn")
         if kind != "none":
             factor = config.positive("rope.scaling.factor", config.positive("rope.scale_linear", 1))
-            kept = _yarn_share(config, size, base) if kind == "yarn" else 0
+            # YaRN with none of its extrapolation is linear scaling.
+            strength = config.keys.number("rope.scaling.yarn_ext_factor", 1) if kind == "yarn" else 0
+            kept = strength * _yarn_share(config, size, base) if strength else 0
             self.frequencies *= kept + (1 - kept) / factor
-            if kind == "yarn" and factor > 1:
+            if strength and factor > 1:
                 self.magnitude *= 1 + 0.1 * math.log(factor)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -46,7 +48,7 @@ class Rope:
 
 
 def _yarn_share(config: Config, size: int, base: float) -> NDArray[np.float64]:
-    """How much of each pair's own frequency is kept: all for pairs that turned often in training, none for slow ones."""
+    """How much of each pair's own frequency is kept: all if it turned often in training, and none if slowly."""
     if base <= 1:
         raise config.keys.invalid("rope.freq_base", "above 1 for YaRN")
     length = config.count("rope.scaling.original_context_length", config.context_length)
@@ -59,5 +61,4 @@ def _yarn_share(config: Config, size: int, base: float) -> NDArray[np.float64]:
     if config.keys.flag("rope.scaling.yarn_truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
-    return (1 - ramp) * config.keys.number("rope.scaling.yarn_ext_factor", 1)
+    return np.interp(np.arange(size // 2), [low, max(high, low + 0.001)], [1.0, 0.0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -19,6 +20,11 @@ class Claim:
     type: TensorType
     weight: Weight
     is_multiplied: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """The size in memory."""
+        return math.prod(self.stored.shape[:-1]) * self.type.row_bytes(self.stored.shape[-1])
 
 
 class Weights:

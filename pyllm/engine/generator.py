@@ -1,0 +1,72 @@
+"""From prompts and options to the chunks of their completions."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from pyllm.engine import arguments
+from pyllm.engine.loop import StepLoop
+from pyllm.engine.network import Network
+from pyllm.engine.request import Outbox, Request
+from pyllm.engine.results import Chunk
+from pyllm.engine.runner import Runner
+from pyllm.engine.sampling import GenerateSettings, recommended_sampling
+from pyllm.errors import ContextFullError, StateError, UnsupportedError
+from pyllm.text import TextStream, Tokenizer
+
+
+class Generator:
+    """Checks a call's prompts and submits them to a model's step loop, which the first call creates."""
+
+    def __init__(
+        self, network: Network, tokenizer: Tokenizer | None, n_ctx: int, make_runner: Callable[[], Runner]
+    ) -> None:
+        metadata = network.checkpoint.metadata
+        end_id = metadata.integer("tokenizer.ggml.eos_token_id", None)
+        self._end_ids = tokenizer.end_ids if tokenizer else frozenset([] if end_id is None else [end_id])
+        self._recommended = recommended_sampling(metadata)
+        self._vocabulary_size = network.config.vocabulary_size
+        self._tokenizer = tokenizer
+        self._n_ctx = n_ctx
+        self._make_runner: Callable[[], Runner] | None = make_runner
+        self._loop: StepLoop | None = None
+        self._lock = threading.Lock()
+
+    def stream(self, prompts: Sequence[object], options: Mapping[str, Any], *, continues_text: bool) -> Iterator[Chunk]:
+        """Bad arguments raise at once. The work starts when the first chunk is asked for."""
+        settings, outbox = GenerateSettings.parse(options, self._recommended), Outbox()
+        if settings.stop and not self._tokenizer:
+            raise UnsupportedError("the model has no vocabulary, so it cannot watch for stop strings")
+        requests = []
+        for index, prompt in enumerate(prompts):
+            tokens, text = self._checked(prompt), None
+            if self._tokenizer:
+                text = TextStream(self._tokenizer, stop=settings.stop, prompt=tokens if continues_text else ())
+            requests.append(
+                Request(
+                    tokens, settings, n_ctx=self._n_ctx, end_ids=self._end_ids, text=text, outbox=outbox, index=index
+                )
+            )
+        return self._step_loop().stream(requests, outbox)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._loop is not None:
+                self._loop.close()
+            self._make_runner = self._loop = None
+
+    def _checked(self, prompt: object) -> list[int]:
+        tokens: list[int] = arguments.token_ids(prompt, self._vocabulary_size).tolist()
+        if len(tokens) >= self._n_ctx:
+            raise ContextFullError(
+                f"the prompt's {len(tokens)} tokens leave no room in a context of n_ctx={self._n_ctx}"
+            )
+        return tokens
+
+    def _step_loop(self) -> StepLoop:
+        with self._lock:
+            if self._make_runner is None:
+                raise StateError("the model is closed")
+            if self._loop is None:
+                self._loop = StepLoop(self._make_runner())
+            return self._loop
