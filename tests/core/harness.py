@@ -66,6 +66,9 @@ class Program:
         self.plan = Plan(self.graph, backend, self.outputs, max_tokens or len(self.inputs[0]), observed, fuse)
         self.cache = Cache(self.graph, cache_type, cache_bytes)
 
+    def new_sequence(self):
+        return Sequence(self.cache)
+
     def step(self, sequences, counts, inputs, output_rows=(), on_eval=None):
         sizes = {ops.TOKENS: sum(counts), ops.OUTPUTS: len(output_rows)}
         sources = [guarded(array.shape, array.dtype)[0] for array in inputs]
@@ -88,16 +91,16 @@ class Program:
 
     def run_on(self, *inputs):
         """Runs other rows than the arguments', as one new sequence."""
-        return self.step([Sequence(self.cache)], [len(inputs[0])], inputs)
+        return self.step([self.new_sequence()], [len(inputs[0])], inputs)
 
     def run(self, counts=None, **options):
         """Runs all rows of the arguments, as one new sequence or as several."""
         counts = counts or [len(self.inputs[0])]
-        return self.step([Sequence(self.cache) for _ in counts], counts, self.inputs, **options)
+        return self.step([self.new_sequence() for _ in counts], counts, self.inputs, **options)
 
     def run_in_chunks(self, sizes):
         """Feeds all rows to one sequence, in chunks of these sizes in turn. There must be one output."""
-        sequence, parts, total = Sequence(self.cache), [], len(self.inputs[0])
+        sequence, parts, total = self.new_sequence(), [], len(self.inputs[0])
         while (start := len(sequence)) < total:
             parts.append(self.append(sequence, start, min(total, start + sizes[len(parts) % len(sizes)])))
         return np.concatenate(parts)
@@ -127,3 +130,11 @@ def assert_within(actual, expected, bound, label=""):
             f"{label}: {(~good).sum()} of {good.size} elements are wrong. At {at} there is {actual[at]}, "
             f"not {expected[at]} within {np.broadcast_to(bound, good.shape)[at]:.3g}"
         )
+
+
+def product_bound(weights, x):
+    """Backends round activations alike, so only float sums differ: by two roundings of the largest possible sum.
+
+    That uses a row's largest weight, because kernels sum unsigned codes and subtract their offset afterwards.
+    """
+    return 2 * EPSILON * np.abs(x).sum(-1, np.float64, keepdims=True) * np.abs(weights).max(-1)

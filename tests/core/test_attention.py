@@ -7,7 +7,6 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from pyllm import _graph as ops
-from pyllm._runtime import Sequence
 from tests.core.harness import (
     EPSILON,
     INSTRUCTION_SETS,
@@ -137,7 +136,7 @@ def test_chunks_and_threads_give_the_same_bits(name, kind, group, window):
 def test_neighbours_of_other_lengths_change_no_bits(name, kind, threads):
     lengths, counts = [520, 0, 255, 63], [1, 3, 2, 5]
     program = Program(name, attend(), *random_heads(10, 521, heads=2, group=1), threads=threads, cache_type=kind)
-    sequences, tails, expected = [Sequence(program.cache) for _ in lengths], [], []
+    sequences, tails, expected = [program.new_sequence() for _ in lengths], [], []
     for sequence, length, count in zip(sequences, lengths, counts, strict=True):
         arrays = random_heads(length, length + count, heads=2, group=1)
         expected.append(program.step([sequence], [length + count], arrays)[length:])

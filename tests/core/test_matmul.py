@@ -6,7 +6,6 @@ from gguf import GGML_QUANT_SIZES
 
 from pyllm import _graph as ops
 from tests.core.harness import (
-    EPSILON,
     INSTRUCTION_SETS,
     Program,
     assert_same_bits,
@@ -14,23 +13,16 @@ from tests.core.harness import (
     each_instruction_set,
     evaluate,
     normal,
+    product_bound,
 )
 from tests.core.matrices import QUANTIZED_TYPES, TYPES, block_size, each_of, from_blocks, random_matrix
 
 TOKEN_COUNTS = [*range(1, 19), 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 95, 97, 127, 128, 129, 193, 256, 257]
 
 
-def rounding_bound(matrix, x):
-    """Both backends round activations alike, so only float sums differ: by two roundings of the largest possible sum.
-
-    That uses a row's largest weight, because kernels sum unsigned codes and subtract their offset afterwards.
-    """
-    return 2 * EPSILON * np.abs(x).sum(-1, np.float64, keepdims=True) * np.abs(matrix.values).max(-1)
-
-
 def check(matrix, x, label):
     """All rows at once and the first alone, packed and borrowed, on each instruction set."""
-    expected, bound = evaluate("reference", ops.matmul, matrix, x), rounding_bound(matrix, x)
+    expected, bound = evaluate("reference", ops.matmul, matrix, x), product_bound(matrix.values, x)
     for name in INSTRUCTION_SETS:
         packed, borrowed = (Program(name, ops.matmul, matrix, x, packed=packed) for packed in (True, False))
         actual = packed.run()
@@ -74,7 +66,7 @@ def test_token_counts_give_the_same_bits(kind):
     for name in INSTRUCTION_SETS:
         program = Program(name, ops.matmul, matrix, x)
         whole = program.run()
-        assert_within(whole, expected, rounding_bound(matrix, x), name)
+        assert_within(whole, expected, product_bound(matrix.values, x), name)
         for count in TOKEN_COUNTS:
             assert_same_bits(program.run_on(x[-count:]), whole[-count:], (name, count))
 

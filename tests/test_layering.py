@@ -1,0 +1,105 @@
+"""Dependencies point one way, and the core knows no model and never ends the process."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+# Lowest first. A part may use those of lower levels.
+C_LEVELS = [
+    {"include"},
+    {"base"},
+    {"graph", "memory", "quant"},
+    {"ref", "cpu", "cuda", "sample"},
+    {"sched"},
+    {"bind"},
+]
+PYTHON_LEVELS = [
+    {"errors"},
+    {"_graph", "_runtime"},
+    {"formats"},
+    {"nn", "text"},
+    {"models"},
+    {"engine"},
+    {"__init__"},
+    {"debug"},
+    {"server"},
+    {"cli"},
+    {"__main__"},
+]
+
+
+def level_of(part, levels):
+    found = [number for number, parts in enumerate(levels) if part in parts]
+    assert found, f"{part} needs a level in this test"
+    return found[0]
+
+
+def c_sources():
+    """Each file's path, top folder and text."""
+    paths = [path for path in (ROOT / "csrc").rglob("*") if path.suffix in {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"}]
+    assert paths
+    return [(path, path.relative_to(ROOT / "csrc").parts[0], path.read_text()) for path in paths]
+
+
+def test_c_includes_point_one_way():
+    for path, folder, text in c_sources():
+        for header in re.findall(r'#\s*include\s*["<](.+?)[">]', text):
+            places = [base / header for base in (path.parent, ROOT / "csrc", ROOT / "csrc/include")]
+            found = next((place.resolve() for place in places if place.is_file()), None)
+            if not found:
+                assert folder == "bind" or not re.search("python|pybind|numpy", header, re.I), f"{path}: {header}"
+                continue
+            used = found.relative_to((ROOT / "csrc").resolve()).parts[0]
+            allowed = used == folder or level_of(used, C_LEVELS) < level_of(folder, C_LEVELS)
+            allowed |= {used, folder} <= {"graph", "memory", "quant"}
+            assert allowed, f"{path} includes {header}"
+            assert folder != "bind" or used in {"bind", "include"}, f"{path} goes round pyllm.h to {header}"
+
+
+def imported_parts(path):
+    """The parts of the package that a file imports, at its top or in a function."""
+    package = path.relative_to(ROOT).parent.parts
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            names = [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) + 1 - node.level] if node.level else ()
+            names = [[*base, *(node.module.split(".") if node.module else ()), alias.name] for alias in node.names]
+        else:
+            continue
+        for top, *rest in names:
+            if top == "pyllm":
+                is_part = rest and rest[0] in {entry.stem for entry in (ROOT / "pyllm").iterdir()}
+                yield rest[0] if is_part else "__init__"
+
+
+def test_python_imports_point_one_way():
+    for path in (ROOT / "pyllm").rglob("*.py"):
+        part = path.relative_to(ROOT / "pyllm").parts[0].removesuffix(".py")
+        level = level_of(part, PYTHON_LEVELS)
+        for used in set(imported_parts(path)) - {part}:
+            assert level_of(used, PYTHON_LEVELS) < level, f"{path} imports {used}"
+
+
+def test_the_core_names_no_model():
+    models = {path.stem for path in (ROOT / "pyllm/models").glob("[!_]*.py")}
+    models |= {"llama", "mistral", "mixtral", "qwen", "gemma", "deepseek", "gpt", "bert", "neox", "falcon", "smollm"}
+    for path, _, text in c_sources():
+        assert not re.findall(rf"(?<![a-z])(?:{'|'.join(models)})(?![a-z])", text.lower()), path
+
+
+def test_the_core_never_ends_the_process():
+    calls = r"\b(?:abort|exit|_exit|_Exit|quick_exit|assert|terminate|__builtin_trap)\s*\(|<c?assert\b"
+    for path, _, text in c_sources():
+        assert not re.findall(calls, text), path
+
+
+def test_importing_the_package_imports_nothing_heavy():
+    command = [sys.executable, "-c", "import sys, pyllm; print(*sys.modules)"]
+    modules = set(subprocess.run(command, cwd=ROOT, check=True, capture_output=True, text=True).stdout.split())
+    assert "pyllm" in modules
+    assert not modules & {"tokenizers", "jinja2", "huggingface_hub", "torch", "transformers", "rich", "typer"}
