@@ -1,0 +1,5 @@
+"""`python -m pyllm`."""
+
+from pyllm.cli import main
+
+main()

@@ -1,0 +1,111 @@
+"""`pyllm bench`: whole-model speed, through the public API."""
+
+import dataclasses
+import statistics
+import time
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from pyllm import Context
+from pyllm._graph import default_threads
+from pyllm.cli import machine
+from pyllm.cli.options import AsJson, Loading, Source
+from pyllm.cli.terminal import write, write_facts, write_json, write_table
+from pyllm.engine.options import default_backend
+from pyllm.errors import ArgumentError
+
+# One full batch touches every buffer that a longer prompt would.
+_WARM_UP_TOKENS = 512
+
+
+def bench(
+    *,
+    source: Source,
+    prompt: Annotated[int, Option("--n-prompt", "-p", min=0, help="Tokens in the prompt test. 0 skips it.")] = 512,
+    decode: Annotated[int, Option("--n-gen", "-n", min=0, help="Steps in the decode test. 0 skips it.")] = 128,
+    depth: Annotated[int, Option("--n-depth", "-d", min=0, help="Tokens in each sequence before it decodes.")] = 0,
+    sequences: Annotated[int, Option("--parallel", "-np", min=1, help="Sequences that decode together.")] = 1,
+    repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Times to run each test.")] = 5,
+    as_json: AsJson = False,
+    loading: Loading,
+) -> None:
+    """Measure prompt and decode speed."""
+    if not decode and (depth or sequences > 1):
+        raise ArgumentError("-d and -np apply to the decode test, which -n 0 skips")
+    if not prompt and not decode:
+        raise ArgumentError("-p 0 and -n 0 leave nothing to measure")
+    if loading.memory.context_size is None:
+        memory = dataclasses.replace(loading.memory, context_size=max(prompt, depth + decode))
+        loading = dataclasses.replace(loading, memory=memory)
+
+    results = []
+    with loading.load(source) as model, model.context() as context:
+        timer = Timer(context, model.vocab_size)
+        if prompt:
+            timer.prompt(min(prompt, max(loading.batch_size or 0, _WARM_UP_TOKENS)))
+            results.append(_result("prompt", prompt, 0, 1, [timer.prompt(prompt) for _ in range(repetitions)]))
+        if decode:
+            timer.decode(min(decode, 2), depth, sequences)
+            seconds = [timer.decode(decode, depth, sequences) for _ in range(repetitions)]
+            results.append(_result("decode", decode, depth, sequences, seconds))
+
+    setup = {
+        "model": source.name,
+        "version": machine.version(),
+        "cpu": machine.processor(),
+        "instruction_set": default_backend(1).name,
+        "threads": max(loading.threads, 0) or default_threads(),
+        "kv_type": loading.memory.options["kv_type"],
+    }
+    if as_json:
+        write_json(setup | {"results": results})
+    else:
+        write_facts({name.replace("_", " "): value for name, value in setup.items()})
+        write("\n")
+        write_table(list(map(_row, results)), header=("test", "tokens", "depth", "sequences", "tokens/s", "range"))
+
+
+class Timer:
+    """Times random tokens. Each run rewinds first, so that it reuses nothing that it is meant to compute."""
+
+    def __init__(self, context: Context, vocabulary_size: int) -> None:
+        self._context = context
+        self._vocabulary_size = vocabulary_size
+        self._random = np.random.default_rng(0)
+
+    def prompt(self, length: int) -> float:
+        """The seconds from an empty context to the logits of the last token."""
+        self._context.rewind(0, 0)
+        tokens = self._tokens(length)
+        started = time.perf_counter()
+        self._context.decode(tokens)
+        return time.perf_counter() - started
+
+    def decode(self, steps: int, depth: int, sequences: int) -> float:
+        """The seconds for steps that each add a token to every sequence, and get its logits."""
+        for seq in range(sequences):
+            # Forks would share their pages, and so read less memory than unrelated sequences do.
+            if (missing := depth - self._context.length(seq)) > 0:
+                self._context.decode(self._tokens(missing), seq, logits="none")
+            self._context.rewind(seq, depth)
+        batches = [{seq: self._tokens(1) for seq in range(sequences)} for _ in range(steps)]
+        started = time.perf_counter()
+        for batch in batches:
+            self._context.decode_batch(batch)
+        return time.perf_counter() - started
+
+    def _tokens(self, count: int) -> list[int]:
+        return [int(token) for token in self._random.integers(self._vocabulary_size, size=count)]
+
+
+def _result(test: str, tokens: int, depth: int, sequences: int, seconds: list[float]) -> dict[str, Any]:
+    rates = [tokens * sequences / each for each in seconds]
+    shape = {"test": test, "tokens": tokens, "depth": depth, "sequences": sequences}
+    return shape | {"tokens_per_second": statistics.median(rates), "samples": rates}
+
+
+def _row(result: dict[str, Any]) -> list[str]:
+    shape = [str(result[name]) for name in ("test", "tokens", "depth", "sequences")]
+    return [*shape, f"{result['tokens_per_second']:.1f}", f"{min(result['samples']):.1f}-{max(result['samples']):.1f}"]

@@ -1,0 +1,40 @@
+"""Turns what can go wrong in a command into one line on stderr and an exit status."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+
+from pyllm.cli.terminal import note
+from pyllm.errors import Error, ModelWarning
+
+
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    """Shows each warning once, and exits as a shell expects after an error, Ctrl-C or a closed pipe."""
+    warn = functools.cache(note)
+    try:
+        with warnings.catch_warnings(action="always", category=ModelWarning):
+            warnings.showwarning = lambda message, *_, **__: warn(f"warning: {message}")
+            yield
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        _discard_output()
+        sys.exit(128 + signal.SIGPIPE)
+    except Error as error:
+        note(f"error: {error}")
+        sys.exit(1)
+    except OSError as error:  # Such as a full disk behind stdout.
+        _discard_output()
+        note(f"error: {error}")
+        sys.exit(1)
+
+
+def _discard_output() -> None:
+    """Python flushes stdout as it exits, which would fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,86 @@
+"""The options that shape a prompt and its reply."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypedDict
+
+from typer import Option
+
+from pyllm.cli.inputs import read_file
+from pyllm.cli.options import pairs
+from pyllm.engine.sampling import GenerateOptions
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen, and until when. What is left out follows the model's recommendation."""
+
+    max_tokens: Annotated[
+        int, Option("--max-tokens", "--n-predict", "--predict", "-n", min=-2, help="A reply's limit. -1: none.")
+    ] = -1
+    temperature: Annotated[float | None, Option("--temperature", "--temp", help="0 is greedy.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens. 0: all.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens, up to this total. 1: all.")] = None
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest. 0: none.")] = None
+    seed: Annotated[int, Option("--seed", "-s", min=-1, help="-1: a fresh one.")] = -1
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the reply before this text. Repeatable.")] = None
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the turn.")] = False
+
+    @property
+    def options(self) -> GenerateOptions:
+        return {
+            "max_tokens": None if self.max_tokens < 0 else self.max_tokens,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "seed": None if self.seed < 0 else self.seed,
+            "stop": self.stop or None,
+            "ignore_eos": self.ignore_eos,
+        }
+
+
+class TemplateOptions(TypedDict):
+    chat_template: str | None
+    template_args: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Template:
+    """How messages become a prompt."""
+
+    system: Annotated[str | None, Option("--system", "--system-prompt", "-sys", help="A system message.")] = None
+    chat_template: Annotated[
+        str | None,
+        Option("--chat-template", "--chat-template-file", help="Jinja source, a file, or a name that the model has."),
+    ] = None
+    template_arg: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="A variable for the template, as JSON or text. Repeatable.")
+    ] = None
+
+    @property
+    def is_given(self) -> bool:
+        return self.system is not None or self.chat_template is not None or bool(self.template_arg)
+
+    @property
+    def opening(self) -> list[dict[str, str]]:
+        """The messages that a conversation starts with."""
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+    def read(self) -> TemplateOptions:
+        source = self.chat_template
+        # Unlike Path.exists, this does not raise for source that is too long to be a file's name.
+        if source and (os.path.exists(source) or source.endswith((".jinja", ".j2"))):  # noqa: PTH110
+            source = read_file(Path(source))
+        variables = {key: _value(text) for key, text in pairs("--template-arg", self.template_arg).items()}
+        return {"chat_template": source, "template_args": variables}
+
+
+def _value(text: str) -> Any:
+    try:
+        # As a string, Python's "False" would be true.
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text

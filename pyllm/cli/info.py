@@ -1,0 +1,131 @@
+"""`pyllm info`."""
+
+import math
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pyllm import formats
+from pyllm._runtime import Cache
+from pyllm.cli.options import AsJson, Memory, Source
+from pyllm.cli.terminal import size, write, write_facts, write_json, write_table
+from pyllm.engine.network import Network, open_checkpoint
+from pyllm.engine.options import ContextSettings, given
+from pyllm.errors import ModelFileError, UnsupportedError
+from pyllm.formats import Checkpoint, Metadata, StoredTensor
+from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
+
+# One page of the cache, which is shorter than the sliding windows in use.
+_SHORT_LENGTH = 64
+
+
+def info(source: Source, memory: Memory, as_json: AsJson = False) -> None:
+    """Describe a model, without loading its weights."""
+    options = given(memory.options)
+    path = formats.resolve(source.name)
+    problem = cache = None
+    try:
+        checkpoint = open_checkpoint(path, overrides=source.overrides)
+    except UnsupportedError as error:
+        if not path.is_dir() or source.overrides:
+            raise
+        checkpoint, problem = _foreign_folder(path), str(error)
+    if not checkpoint.tensors:
+        problem = "the file has no weights"
+    try:
+        cache = None if problem else _cache(Network(checkpoint), options)
+    except (ModelFileError, UnsupportedError) as error:
+        problem = str(error)
+
+    keys = checkpoint.metadata
+    architecture = keys.string("general.architecture", None)
+    hyperparameters = keys.scoped(f"{architecture}.").items()
+    types = sorted({tensor.type.name for tensor in checkpoint.tensors.values()})
+    report = {
+        "path": str(checkpoint.path),
+        "format": checkpoint.format,
+        "name": keys.string("general.name", None),
+        "architecture": architecture,
+        "problem": problem,
+        "file_bytes": checkpoint.file_bytes,
+        **_totals(checkpoint.tensors.values()),
+        "vocabulary_size": _vocabulary_size(checkpoint),
+        "cache": cache,
+        "hyperparameters": {key: _plain(value) for key, value in hyperparameters},
+        "tensor_types": {
+            name: _totals([tensor for tensor in checkpoint.tensors.values() if tensor.type.name == name])
+            for name in types
+        },
+    }
+    (write_json if as_json else _show)(report)
+
+
+def _foreign_folder(folder: Path) -> Checkpoint:
+    """A folder that has no translation to GGUF's names, under its own."""
+    config = formats.read_config(folder)
+    kind = config["model_type"]
+    keys = {f"{kind}.{key}": value for key, value in config.items() if isinstance(value, int | float | str)}
+    names = weight_names([path.name for path in folder.iterdir()], lambda: folder / INDEX_NAME, repr(str(folder)))
+    paths = [folder / name for name in names]
+    tensors = read_safetensors(paths)
+    metadata = Metadata({"general.architecture": kind, **keys})
+    return Checkpoint(folder, "safetensors", metadata, tensors, sum(path.stat().st_size for path in paths))
+
+
+def _cache(network: Network, options: Mapping[str, Any]) -> dict[str, Any]:
+    settings = ContextSettings.parse(options, network.config.context_length)
+    cache = Cache(network.trace().graph, settings.kv_type.code, settings.cache_bytes)
+    return {
+        "type": settings.kv_type.name,
+        "bytes_per_token": cache.bytes_for(_SHORT_LENGTH) // _SHORT_LENGTH,
+        "tokens": settings.n_ctx,
+        "bytes": cache.bytes_for(settings.n_ctx),
+    }
+
+
+def _totals(tensors: Collection[StoredTensor]) -> dict[str, Any]:
+    parameters, stored = sum(math.prod(tensor.shape) for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
+    bits = 8 * stored / parameters if parameters else None
+    return {"tensors": len(tensors), "parameters": parameters, "weight_bytes": stored, "bits_per_weight": bits}
+
+
+def _vocabulary_size(checkpoint: Checkpoint) -> int | None:
+    if embedding := checkpoint.tensors.get("token_embd.weight"):
+        return embedding.shape[0]
+    return len(checkpoint.metadata.strings("tokenizer.ggml.tokens", [])) or None
+
+
+def _plain(value: Any) -> Any:
+    """A metadata value as JSON can hold it."""
+    if isinstance(value, float):
+        # Files hold 32 bits, so 1e-05 would otherwise be shown as 9.999999747378752e-06.
+        shortest = float(str(np.float32(value))) if abs(value) < 1e38 else value
+        return shortest if math.isfinite(value) else str(value)
+    if isinstance(value, int | str):
+        return value
+    return [_plain(entry) for entry in (value.tolist() if isinstance(value, np.ndarray) else value)]
+
+
+def _show(report: Mapping[str, Any]) -> None:
+    facts = {name: report[name] for name in ("name", "architecture", "path")}
+    facts["file"] = f"{size(report['file_bytes'])}, {report['format']}"
+    if report["parameters"]:
+        facts |= {"parameters": f"{report['parameters']:,}", "bits per weight": f"{report['bits_per_weight']:.2f}"}
+    if report["vocabulary_size"]:
+        facts["vocabulary"] = f"{report['vocabulary_size']:,} tokens"
+    if cache := report["cache"]:
+        full = f"{size(cache['bytes'])} for {cache['tokens']:,} tokens"
+        facts["cache"] = f"{size(cache['bytes_per_token'])} per token, {full}, in {cache['type']}"
+    write_facts(facts | {"cannot run": report["problem"]})
+    if report["hyperparameters"]:
+        write("\n")
+        write_facts(report["hyperparameters"])
+    if report["tensor_types"]:
+        write("\n")
+        rows = [
+            (name, str(totals["tensors"]), f"{totals['parameters']:,}", size(totals["weight_bytes"]))
+            for name, totals in report["tensor_types"].items()
+        ]
+        write_table(rows, header=("type", "tensors", "parameters", "size"))

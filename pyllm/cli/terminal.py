@@ -1,0 +1,101 @@
+"""Everything that commands show. Text from a model or a file is never let through as escapes or markup."""
+
+import contextlib
+import json
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+# C0 and C1 controls other than tab and newline, and the surrogates that stand for bytes that are not UTF-8.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+# A bar for a shorter load would only flicker, and importing it would delay the first token.
+_QUIET_SECONDS = 0.3
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def note(message: str) -> None:
+    """Writes one line to stderr."""
+    print(printable(message).replace("\n", " "), file=sys.stderr, flush=True)
+
+
+def write(text: str) -> None:
+    """Writes to stdout at once. A pipe or a file gets the exact text, in UTF-8."""
+    if sys.stdout.isatty():
+        data = printable(text.replace("\r", "")).encode(sys.stdout.encoding, "replace")
+    else:
+        data = text.encode()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def write_json(value: object) -> None:
+    write(json.dumps(value, indent=2) + "\n")
+
+
+def write_table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
+    """Writes aligned columns. Under a header, all but the first are figures."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(name, justify="right" if index else "left") for index, name in enumerate(header)]
+    columns = columns or [Column(style="bold", overflow="fold"), Column(overflow="fold")]
+    table = Table(*columns, box=None, show_header=bool(header), pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # Lines stay whole for grep, unless a person is reading.
+    console = Console(width=None if sys.stdout.isatty() else 1 << 16)
+    with console.capture() as capture:
+        console.print(table)
+    lines = "".join(line.rstrip() + "\n" for line in capture.get().splitlines())
+    sys.stdout.buffer.write(lines.encode(sys.stdout.encoding, "replace"))
+
+
+def write_facts(facts: Mapping[str, object]) -> None:
+    """Writes a line for each fact that is not None."""
+    write_table([(name, str(value)) for name, value in facts.items() if value is not None])
+
+
+def size(count: float) -> str:
+    """A number of bytes, such as "1.5 GiB"."""
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    power = sum(count >= 1024**power for power in range(1, len(units)))
+    return f"{count / 1024**power:.{min(power, 1)}f} {units[power]}"
+
+
+@contextlib.contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A callback for the bytes done and the total, if stderr is a terminal. The bar is erased at the end."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    started: float | None = None
+    draw: Callable[[int, int], None] | None = None
+
+    def report(done: int, total: int) -> None:
+        nonlocal started, draw
+        started = started or time.monotonic()
+        if draw is None and time.monotonic() - started >= _QUIET_SECONDS:
+            draw = stack.enter_context(_bar(title))
+        if draw:
+            draw(done, total)
+
+    with contextlib.ExitStack() as stack:
+        yield report
+
+
+@contextlib.contextmanager
+def _bar(title: str) -> Iterator[Callable[[int, int], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress
+
+    columns = title, BarColumn(), DownloadColumn(binary_units=True)
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, visible=False)
+        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)

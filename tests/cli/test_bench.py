@@ -1,0 +1,49 @@
+import itertools
+import json
+import time
+
+import pytest
+
+import pyllm
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Makes each call of a context take a second, and records it as {seq: (tokens before, tokens added)}."""
+    calls, original = [], pyllm.Context.decode_batch
+
+    def record(context, batch, logits="last"):
+        calls.append(({seq: (context.length(seq), len(ids)) for seq, ids in batch.items()}, logits))
+        return original(context, batch, logits)
+
+    monkeypatch.setattr(pyllm.Context, "decode_batch", record)
+    monkeypatch.setattr(time, "perf_counter", lambda: len(calls))
+    return calls
+
+
+def test_what_is_timed(cli, path, steps):
+    report = json.loads(cli("bench", path, "-p", 16, "-n", 3, "-d", 20, "-np", 2, "-r", 2, "-t", 1, "--json").out)
+    prompt = ({0: (0, 16)}, "last")
+    decode = [({0: (length, 1), 1: (length, 1)}, "last") for length in (20, 21, 22)]
+    filling = [({0: (16, 4)}, "none"), ({1: (0, 20)}, "none")]
+    assert steps == [prompt] * 3 + filling + decode[:2] + decode * 2
+    assert report["results"] == [
+        {"test": "prompt", "tokens": 16, "depth": 0, "sequences": 1, "tokens_per_second": 16, "samples": [16, 16]},
+        {"test": "decode", "tokens": 3, "depth": 20, "sequences": 2, "tokens_per_second": 2, "samples": [2, 2]},
+    ]
+    assert report["threads"] == 1
+
+
+def test_the_table_names_the_machine(cli, path, monkeypatch):
+    monkeypatch.setenv("PYLLM_ISA", "portable")
+    words = cli("bench", path, "-p", 0, "-n", 2, "-r", 1, "-t", 1).out.split()
+    assert {("set", "portable"), ("threads", "1"), ("decode", "2")} <= set(itertools.pairwise(words))
+    assert "cpu" in words
+    assert "prompt" not in words
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("-p 0 -n 0", "nothing to measure"), ("-n 0 -d 8", "-n 0 skips"), ("-c 8 -p 9", "n_ctx=8")]
+)
+def test_refusals(cli, path, flags, cause):
+    assert cause in cli("bench", path, *flags.split()).error
