@@ -39,8 +39,8 @@ def test_routing(name, experts):
             actual = evaluate(name, functools.partial(ops.moe_route, **options), logits)
             assert_within(actual[0], choices, 0, options)
             # An exponential is within 2.5 epsilons, and a weight is the ratio of one to a sum of others.
-            # Equal terms round the same way in that sum, so its error grows with their number.
-            assert_within(actual[1], weights, (5 + experts / 64) * EPSILON * weights, options)
+            # Tied terms all round one way in that sum: half an epsilon each at worst, in 4 lanes or more.
+            assert_within(actual[1], weights, (5 + experts / 8) * EPSILON * weights, options)
 
 
 def check(stack, x, choices):
