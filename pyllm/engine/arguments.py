@@ -1,7 +1,6 @@
 """Checks of what callers pass, with errors that name the argument."""
 
 import math
-import numbers
 import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -24,8 +23,9 @@ def integer(name: str, value: object, least: int = 0, most: int = LARGEST_LENGTH
     return int(value)
 
 
-def number(name: str, value: object, least: float = 0, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not least <= float(value) <= min(most, 3e38):
+def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    is_real = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    if not is_real or not least <= value <= min(most, 3e38):
         bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
         raise ArgumentError(f"{name} must be a finite number {bounds}, not {reprlib.repr(value)}")
     return float(value)

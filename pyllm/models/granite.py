@@ -46,8 +46,9 @@ class Granite(Llama):
         self.logit_divisor = config.positive("logit_scale")
 
     def make_rope(self, config: nn.Config, weights: nn.Weights) -> nn.Rope | None:
-        # Despite its name, this key is Granite's switch for RoPE.
-        return super().make_rope(config, weights) if config.keys.flag("rope.scaling.finetuned", True) else None
+        # Despite its name, this key is the switch for RoPE, though not in granitemoe.
+        is_on = self.table is GRANITE_MOE or config.keys.flag("rope.scaling.finetuned", True)
+        return super().make_rope(config, weights) if is_on else None
 
     def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope | None) -> nn.Attention:
         return nn.Attention(config, weights, layer, rope, config.positive("attention.scale", 0))
