@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(pyllm LANGUAGES C CXX)
+project(pyllm LANGUAGES C)
 
 option(PYLLM_WERROR "Treat compiler warnings as errors" OFF)
-option(PYLLM_PYTHON "Build the extension modules" ON)
+option(PYLLM_PYTHON "Build the extension modules, or else a test of the kernels in C" ON)
 set(PYLLM_SIMDE "" CACHE PATH "For tests: the folder that holds simde/, to build the AVX-512 kernels for AVX2 too")
 
 set(CMAKE_C_STANDARD 17)
@@ -15,9 +15,12 @@ set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${PYLLM_WERROR}>:-Werror>)
 
 add_subdirectory(csrc)
 if(NOT PYLLM_PYTHON)
+  add_executable(check_kernels tests/native/check_kernels.c)
+  target_link_libraries(check_kernels PRIVATE pyllm_core core_settings m)
   return()
 endif()
 
+enable_language(CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 

@@ -10,19 +10,6 @@
 
 #include "pyllm.h"
 
-#ifdef __x86_64__
-/* These built-ins also check that the operating system saves the registers. */
-bool machine_has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-
-bool machine_has_avx512_vnni(void) {
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
-}
-#else
-bool machine_has_avx2(void) { return false; }
-bool machine_has_avx512_vnni(void) { return false; }
-#endif
-
 double monotonic_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -39,7 +26,7 @@ static void read_numbers(const char *folder, const char *name, double numbers[2]
     FILE *file = fopen(path, "re");
     for (int index = 0; index < 2; index++) {
         long long number;
-        numbers[index] = file && fscanf(file, "%lld", &number) == 1 && number >= 0 ? number : INFINITY;
+        numbers[index] = file && fscanf(file, "%lld", &number) == 1 && number >= 0 ? (double)number : INFINITY;
     }
     if (file)
         fclose(file);

@@ -85,14 +85,17 @@ static bool is_wanted(struct worker *worker) { return !is_empty(worker->range) |
 
 static void wait_until_wanted(struct worker *worker) {
     struct pool *pool = worker->pool;
-    double deadline = monotonic_seconds() + SECONDS_BEFORE_SLEEP;
-    for (int spins = 0; !is_wanted(worker); spins++) {
-        relax(spins);
-        if (spins < SPINS_BEFORE_YIELD || monotonic_seconds() < deadline)
-            continue;
+    while (!is_wanted(worker)) {
+        /* A thread that wakes to find its tasks taken spins again, or each short job would have to wake it. */
+        double deadline = monotonic_seconds() + SECONDS_BEFORE_SLEEP;
+        for (int spins = 0; spins < SPINS_BEFORE_YIELD || monotonic_seconds() < deadline; spins++) {
+            if (is_wanted(worker))
+                return;
+            relax(spins);
+        }
         pthread_mutex_lock(&pool->lock);
         pool->sleepers++;
-        while (!is_wanted(worker))
+        if (!is_wanted(worker))
             pthread_cond_wait(&pool->wake, &pool->lock);
         pool->sleepers--;
         pthread_mutex_unlock(&pool->lock);
@@ -117,6 +120,8 @@ static void wake_sleepers(struct pool *pool) {
 static int start_threads(struct pool *pool) {
     pool->generation = process_generation;
     pool->sleepers = 0;
+    for (int thread = 0; thread < pool->size; thread++)
+        pool->workers[thread].range = 0;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->wake, NULL);
 

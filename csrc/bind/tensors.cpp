@@ -62,7 +62,7 @@ std::pair<pyllm_rows, Shape> parse_shape(const std::string &op, const py::sequen
     bool symbolic = shape.size() > 0 && py::isinstance<Dimension>(shape[0]);
     Shape fixed;
     for (size_t axis = symbolic; axis < shape.size(); axis++)
-        fixed.push_back(py::int_(shape[axis]));
+        fixed.push_back(py::module_::import("operator").attr("index")(shape[axis]).cast<int64_t>());
     if (fixed.size() > PYLLM_MAX_RANK)
         refuse(op + ": a shape has at most " + std::to_string(PYLLM_MAX_RANK) + " fixed axes");
     return {symbolic ? shape[0].cast<Dimension>().rows : PYLLM_ROWS_NONE, fixed};
@@ -100,9 +100,13 @@ Tensor reshape_row(const Tensor &x, Shape shape) {
 Tensor index(Tensor x, const py::object &key) {
     py::list items = py::isinstance<py::tuple>(key) ? py::tuple(key) : py::make_tuple(key);
     py::slice all{py::none(), py::none(), py::none()};
-    int axes = x.symbolic_axes() + x.layout().rank, named_axes = 0;
-    for (py::handle item : items)
-        named_axes += !item.is_none() && !item.is(py::ellipsis());
+    int axes = x.symbolic_axes() + x.layout().rank, named_axes = 0, ellipses = 0;
+    for (py::handle item : items) {
+        bool is_ellipsis = item.is(py::ellipsis()), names_axis = !is_ellipsis && !item.is_none();
+        if ((ellipses += is_ellipsis) > 1 || (names_axis && !py::isinstance<py::slice>(item) && !PyIndex_Check(item.ptr())))
+            refuse("index: takes integers, slices, None and one ellipsis");
+        named_axes += names_axis;
+    }
     if (named_axes > axes)
         refuse("index: too many indices for " + std::string(py::repr(shape_of(x))));
 
@@ -118,8 +122,8 @@ Tensor index(Tensor x, const py::object &key) {
             keep_axes(axis + axes - named_axes);
         } else if (item.equal(all)) {
             keep_axes(axis + 1);
-        } else if (axis < 0 || (axis == x.layout().rank && !item.is_none())) {
-            refuse("index: the symbolic axis stays first and whole, and only one ellipsis is allowed");
+        } else if (axis < 0) {
+            refuse("index: the symbolic axis stays first and whole");
         } else if (item.is_none()) {
             shape.push_back(1);
         } else if (py::isinstance<py::slice>(item)) {

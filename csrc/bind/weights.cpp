@@ -65,6 +65,18 @@ void pack(Weight &weight, const std::shared_ptr<Backend> &backend, const Bytes &
     weight.memory = py::cast(backend);
 }
 
+double multiply_ceiling(Backend &backend, int type) {
+    double rate;
+    check_without_gil([&] { return pyllm_cpu_multiply_ceiling(backend.pointer, static_cast<pyllm_type>(type), &rate); });
+    return rate;
+}
+
+double read_ceiling(Backend &backend, size_t bytes) {
+    double rate;
+    check_without_gil([&] { return pyllm_cpu_read_ceiling(backend.pointer, bytes, &rate); });
+    return rate;
+}
+
 } // namespace
 
 void bind_weights(py::module_ &module) {
@@ -83,6 +95,8 @@ void bind_weights(py::module_ &module) {
         .def_property_readonly("name", [](Backend &self) { return pyllm_backend_name(self.pointer); })
         .def_property_readonly("threads", [](Backend &self) { return pyllm_backend_threads(self.pointer); })
         .def_property_readonly("_capsule", [](Backend &self) { return py::capsule(self.pointer, "pyllm_backend"); })
+        .def("multiply_ceiling", multiply_ceiling, "type"_a)
+        .def("read_ceiling", read_ceiling, "bytes"_a)
         .def("convert", convert, "data"_a, "source_type"_a, "target_type"_a, "columns"_a)
         .def("find_non_finite_row", find_non_finite_row, "data"_a, "type"_a, "columns"_a);
 

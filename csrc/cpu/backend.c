@@ -5,7 +5,8 @@
 #include "base/status.h"
 #include "cpu/instruction_set.h"
 
-extern const struct instruction_set avx512_kernels, avx2_kernels, portable_kernels, avx512_emulated_kernels;
+extern const struct instruction_set avx512_kernels, avx_vnni_kernels, avx2_kernels, neon_kernels, portable_kernels;
+extern const struct instruction_set avx512_emulated_kernels, avx_vnni_emulated_kernels;
 
 static bool always(void) { return true; }
 
@@ -18,12 +19,19 @@ static const struct choice {
 #ifdef HAVE_avx512
     {"avx512", machine_has_avx512_vnni, &avx512_kernels},
 #endif
+#ifdef HAVE_avx_vnni
+    {"avx_vnni", machine_has_avx_vnni, &avx_vnni_kernels},
+#endif
+#ifdef HAVE_neon
+    {"neon", machine_has_neon_dot, &neon_kernels},
+#endif
 #ifdef HAVE_avx2
     {"avx2", machine_has_avx2, &avx2_kernels},
 #endif
     {"portable", always, &portable_kernels},
 #ifdef HAVE_avx512_emulated
     {"avx512_emulated", machine_has_avx2, &avx512_emulated_kernels},
+    {"avx_vnni_emulated", machine_has_avx2, &avx_vnni_emulated_kernels},
 #endif
 };
 

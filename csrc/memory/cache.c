@@ -89,6 +89,7 @@ void pyllm_sequence_free(pyllm_sequence *sequence) {
 int32_t pyllm_sequence_length(const pyllm_sequence *sequence) { return sequence->length; }
 
 pyllm_status pyllm_sequence_fork(const pyllm_sequence *source, pyllm_sequence **result) {
+    REQUIRE(!source->in_step, "cannot fork a sequence during its step");
     pyllm_sequence *copy;
     TRY(pyllm_sequence_create(source->cache, &copy));
     pyllm_status status = reserve_page_table(copy, source->page_count);
@@ -106,27 +107,28 @@ pyllm_status pyllm_sequence_fork(const pyllm_sequence *source, pyllm_sequence **
 }
 
 pyllm_status pyllm_sequence_rewind(pyllm_sequence *sequence, int32_t length) {
+    REQUIRE(!sequence->in_step, "cannot rewind a sequence during its step");
     REQUIRE(length >= 0 && length <= sequence->length, "cannot rewind a sequence of %d tokens to %d", sequence->length,
             length);
     set_length(sequence, length);
     return PYLLM_OK;
 }
 
-static pyllm_status unshare_page(pyllm_cache *cache, struct page **page) {
-    struct page *shared = *page;
+static pyllm_status unshare_last_page(pyllm_sequence *sequence) {
+    struct page **last = &sequence->pages[sequence->page_count - 1], *shared = *last;
     if (shared->references == 1)
         return PYLLM_OK;
-    TRY(take_page(cache, page));
-    memcpy((*page)->data, shared->data, cache->page_bytes);
-    release_page(cache, shared);
+    TRY(take_page(sequence->cache, last));
+    memcpy((*last)->data, shared->data, sequence->cache->page_bytes);
+    sequence->replaced = shared;
     return PYLLM_OK;
 }
 
 pyllm_status sequence_reserve(pyllm_sequence *sequence, int32_t count) {
     if (count > INT32_MAX - sequence->length)
         return FAIL(PYLLM_CACHE_FULL, "a sequence holds at most %d tokens", INT32_MAX);
-    if (count > 0 && sequence->length % PAGE_TOKENS)
-        TRY(unshare_page(sequence->cache, &sequence->pages[sequence->page_count - 1]));
+    if (sequence->length % PAGE_TOKENS)
+        TRY(unshare_last_page(sequence));
     int needed = divide_up(sequence->length + count, PAGE_TOKENS);
     TRY(reserve_page_table(sequence, needed));
     for (; sequence->page_count < needed; sequence->page_count++)
@@ -134,4 +136,15 @@ pyllm_status sequence_reserve(pyllm_sequence *sequence, int32_t count) {
     return PYLLM_OK;
 }
 
-void sequence_commit(pyllm_sequence *sequence, int32_t count) { set_length(sequence, sequence->length + count); }
+void sequence_commit(pyllm_sequence *sequence, int32_t count) {
+    struct page *unneeded = sequence->replaced;
+    if (unneeded && count == 0) {
+        unneeded = sequence->pages[sequence->length / PAGE_TOKENS];
+        sequence->pages[sequence->length / PAGE_TOKENS] = sequence->replaced;
+    }
+    if (unneeded)
+        release_page(sequence->cache, unneeded);
+    sequence->replaced = NULL;
+    sequence->in_step = false;
+    set_length(sequence, sequence->length + count);
+}

@@ -24,11 +24,14 @@ struct pyllm_sequence {
     int32_t length;
     struct page **pages;
     int page_count, page_capacity;
-    bool in_batch;
+
+    /* Until the step commits. */
+    bool in_step;
+    struct page *replaced; /* the shared last page, whose copy the step writes to */
 };
 
 pyllm_status cache_create(int64_t page_elements, pyllm_type type, size_t max_bytes, pyllm_cache **cache);
 
-/* Makes the next `count` positions writable. Then commit them, or commit 0 to give the pages back. */
+/* Makes the next `count` positions writable. Whether or not that succeeds, commit them, or 0 to undo it. */
 pyllm_status sequence_reserve(pyllm_sequence *sequence, int32_t count);
 void sequence_commit(pyllm_sequence *sequence, int32_t count);

@@ -75,7 +75,7 @@ void ref_softmax(const pyllm_tensor *node, struct row row) {
     for (int64_t vector = 0; vector < row_vectors(node); vector++, x += size, result += size) {
         double peak = -INFINITY, total = 0;
         for (int64_t i = 0; i < size; i++)
-            peak = fmax(peak, x[i]);
+            peak = x[i] > peak ? x[i] : peak;
         for (int64_t i = 0; i < size; i++)
             total += exp(x[i] - peak);
         for (int64_t i = 0; i < size; i++)

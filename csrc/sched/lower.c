@@ -6,7 +6,7 @@
 /* What became of a tensor of the source graph. Each form is made once, for all who read it. */
 struct forms {
     bool needed;
-    pyllm_tensor *same, *dense, *rounded_32, *rounded_256;
+    pyllm_tensor *same, *dense, *rounded[PYLLM_A8_256 - PYLLM_A8_32 + 1];
 };
 
 static pyllm_status copy_of(pyllm_tensor *tensor, pyllm_tensor **copy) {
@@ -19,9 +19,7 @@ static pyllm_status dense_form(struct forms *forms, pyllm_type type, pyllm_tenso
     else if (!forms->dense)
         TRY(copy_of(forms->same, &forms->dense));
 
-    pyllm_tensor **form = type == PYLLM_A8_32    ? &forms->rounded_32
-                          : type == PYLLM_A8_256 ? &forms->rounded_256
-                                                 : &forms->dense;
+    pyllm_tensor **form = type >= PYLLM_A8_32 ? &forms->rounded[type - PYLLM_A8_32] : &forms->dense;
     if (!*form) {
         pyllm_tensor round = {.op = PYLLM_OP_ROUND, .inputs = {forms->dense}, .input_count = 1, .layout.type = type};
         TRY(graph_apply(round, form));
@@ -32,6 +30,7 @@ static pyllm_status dense_form(struct forms *forms, pyllm_type type, pyllm_tenso
 
 /* Any op but a product or a look-up reads a weight as an array of floats. */
 static pyllm_status check_plain(const pyllm_tensor *tensor, const char *reader) {
+    TRY(check_shape(reader, tensor->layout.rank, tensor->layout.shape, MAX_ROW_ELEMENTS));
     if (tensor->op == PYLLM_OP_WEIGHT)
         REQUIRE(!tensor->weight->panel_height && (uintptr_t)tensor->weight->data % sizeof(float) == 0,
                 "%s: cannot read a packed or misaligned weight of %s", reader, describe(&tensor->layout).text);

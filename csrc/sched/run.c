@@ -8,7 +8,6 @@ static const double SECONDS_BETWEEN_POLLS = 0.1;
 
 static pyllm_status check_batch(const pyllm_plan *plan, const pyllm_batch *batch) {
     int64_t tokens = 0;
-    bool repeated = false;
     REQUIRE(batch->sequence_count >= 0, "batch: the sequence count is negative");
     for (int index = 0; index < batch->sequence_count; index++) {
         const pyllm_cache *cache = batch->sequences[index]->cache;
@@ -18,19 +17,24 @@ static pyllm_status check_batch(const pyllm_plan *plan, const pyllm_batch *batch
         REQUIRE(batch->token_counts[index] >= 1, "batch: a sequence has no tokens");
         tokens += batch->token_counts[index];
     }
-    for (int index = 0; index < batch->sequence_count; index++) {
-        repeated |= batch->sequences[index]->in_batch;
-        batch->sequences[index]->in_batch = true;
-    }
-    for (int index = 0; index < batch->sequence_count; index++)
-        batch->sequences[index]->in_batch = false;
-    REQUIRE(!repeated, "batch: a sequence appears twice");
     REQUIRE(tokens <= plan->max_tokens, "batch: the plan takes at most %d tokens", plan->max_tokens);
     REQUIRE(batch->output_row_count >= 0 && batch->output_row_count <= plan->max_tokens,
             "batch: the plan gives at most %d output rows", plan->max_tokens);
     for (int index = 0; index < batch->output_row_count; index++)
         REQUIRE(batch->output_rows[index] >= 0 && batch->output_rows[index] < tokens,
                 "batch: output row %d is not one of its tokens", batch->output_rows[index]);
+    return PYLLM_OK;
+}
+
+static pyllm_status claim_sequences(const pyllm_batch *batch) {
+    for (int index = 0; index < batch->sequence_count; index++) {
+        if (batch->sequences[index]->in_step) {
+            while (index-- > 0)
+                batch->sequences[index]->in_step = false;
+            return FAIL(PYLLM_INVALID_ARGUMENT, "batch: a sequence appears twice, or is in a step already");
+        }
+        batch->sequences[index]->in_step = true;
+    }
     return PYLLM_OK;
 }
 
@@ -96,6 +100,7 @@ static pyllm_status compute(pyllm_plan *plan, const pyllm_hooks *hooks) {
 
 pyllm_status pyllm_plan_run(pyllm_plan *plan, const pyllm_batch *batch, const pyllm_hooks *hooks) {
     TRY(check_batch(plan, batch));
+    TRY(claim_sequences(batch));
     pyllm_status status = prepare_step(plan, batch);
     if (status == PYLLM_OK)
         status = compute(plan, hooks ? hooks : &(pyllm_hooks){0});

@@ -39,6 +39,8 @@ cdef class Port:
         if not isinstance(array, np.ndarray) or array.dtype != self.dtype or array.shape != shape:
             found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
             raise ArgumentError(f"expected an array of {self.dtype} {shape}, not {found}")
+        if not array.flags.c_contiguous or (flags & PyBUF_WRITABLE and not array.flags.writeable):
+            raise ArgumentError("an array must be contiguous, and writable if it is an output")
         return address(array, flags)
 
 
@@ -119,7 +121,7 @@ cdef class Plan:
         # These copies keep everything alive while the GIL is released.
         cdef tuple members = tuple(sequences), sources = tuple(inputs)
         counts, rows = np.array(token_counts, np.int32), np.array(output_rows, np.int32)
-        cdef int64_t token_count = sum(token_counts), row_count = rows.size
+        cdef int64_t token_count = sum(counts.tolist()), row_count = rows.size
         if outputs is None:
             outputs = [np.empty((<Port>port).shape(token_count, row_count), (<Port>port).dtype) for port in self.outputs]
         cdef list results = list(outputs)

@@ -11,27 +11,40 @@ from typer import Option
 from pyllm import Context
 from pyllm._graph import default_threads
 from pyllm.cli import machine
-from pyllm.cli.options import AsJson, Loading, Source
+from pyllm.cli.bench_kernels import bench_kernels
+from pyllm.cli.options import AsJson, Loading, Memory, Rope, Source
 from pyllm.cli.terminal import write, write_facts, write_json, write_table
+from pyllm.debug.kernels import Workload
 from pyllm.engine.options import default_backend
 from pyllm.errors import ArgumentError
 
 # One full batch touches every buffer that a longer prompt would.
 _WARM_UP_TOKENS = 512
+_DECODE_STEPS = 128
 
 
 def bench(
     *,
     source: Source,
     prompt: Annotated[int, Option("--n-prompt", "-p", min=0, help="Tokens in the prompt test. 0 skips it.")] = 512,
-    decode: Annotated[int, Option("--n-gen", "-n", min=0, help="Steps in the decode test. 0 skips it.")] = 128,
+    decode: Annotated[
+        int, Option("--n-gen", "-n", min=0, help="Steps in the decode test. 0 skips it.")
+    ] = _DECODE_STEPS,
     depth: Annotated[int, Option("--n-depth", "-d", min=0, help="Tokens in each sequence before it decodes.")] = 0,
     sequences: Annotated[int, Option("--parallel", "-np", min=1, help="Sequences that decode together.")] = 1,
     repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Times to run each test.")] = 5,
+    kernels: Annotated[bool, Option("--kernels", help="Time single kernels against the machine's ceilings.")] = False,
     as_json: AsJson = False,
     loading: Loading,
 ) -> None:
     """Measure prompt and decode speed."""
+    if kernels:
+        plain = Loading(Memory(), Rope(), loading.threads)
+        if (source, loading, decode, sequences) != (Source(), plain, _DECODE_STEPS, 1) or not prompt:
+            raise ArgumentError("--kernels takes no model, and of the options only -t, -p above 0, -d, -r and --json")
+        workload = Workload(prompt=prompt, depth=depth or Workload.depth, runs=repetitions)
+        bench_kernels(max(loading.threads, 0), workload, as_json)
+        return
     if not decode and (depth or sequences > 1):
         raise ArgumentError("-d and -np apply to the decode test, which -n 0 skips")
     if not prompt and not decode:

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import time
@@ -5,6 +6,7 @@ import time
 import pytest
 
 import pyllm
+from pyllm.debug.kernels import Workload
 
 
 @pytest.fixture
@@ -47,3 +49,23 @@ def test_the_table_names_the_machine(cli, path, monkeypatch):
 )
 def test_refusals(cli, path, flags, cause):
     assert cause in cli("bench", path, *flags.split()).error
+
+
+def test_kernels_are_shown_against_their_ceilings(cli, monkeypatch):
+    small = functools.partial(Workload, rows=16, columns=256, streamed_bytes=1 << 18)
+    monkeypatch.setattr("pyllm.cli.bench.Workload", small)
+    monkeypatch.setattr("pyllm.debug.kernels._TYPES", ["F16", "Q4_K"])
+    monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)  # Every run takes a second.
+    arguments = ("bench", "--kernels", "-p", 5, "-d", 64, "-r", 1)
+    results = json.loads(cli(*arguments, "--json").out)["results"]
+    found = {(each["kernel"], each["type"], each["tokens"]): each for each in results}
+    assert len(found) == 9
+    assert found["matmul", "Q4_K", 5]["operations_per_second"] == 2 * 16 * 256 * 5
+    assert found["matmul", "F16", 1]["bytes_per_second"] == 1 << 18
+    assert found["attention", "F16", 1]["operations_per_second"] == 2 * 65 * 2 * 32 * 128
+    assert all(each["multiply_ceiling"] > 0 and each["read_ceiling"] > 0 for each in results)
+    assert cli(*arguments).out.count("%") == 2 * 9
+
+
+def test_kernels_refuse_a_model(cli, path):
+    assert "--kernels takes no model" in cli("bench", path, "--kernels").err

@@ -19,7 +19,9 @@ def test_every_instruction_set_is_under_test():
     if platform.machine() == "x86_64" and "avx2" in flags:
         assert "avx2" in INSTRUCTION_SETS
         assert {"avx512", "avx512_emulated"} & set(INSTRUCTION_SETS), "build with PYLLM_SIMDE to test AVX-512 here"
-        assert ops.Backend(threads=1).name == ("avx512" if {"avx512_vnni", "avx512vl"} <= flags else "avx2")
+        assert {"avx_vnni", "avx_vnni_emulated"} & set(INSTRUCTION_SETS)
+        best = "avx512" if {"avx512_vnni", "avx512vl"} <= flags else "avx_vnni" if "avx_vnni" in flags else "avx2"
+        assert ops.Backend(threads=1).name == best
 
 
 @pytest.fixture

@@ -3,11 +3,13 @@
 
 #ifdef INTRINSICS_HEADER /* tests run this file on processors that lack the instructions */
 #include INTRINSICS_HEADER
+#define PIN(vector) (void)(vector)
 #else
 #include <immintrin.h>
+#define PIN(vector) __asm__ volatile("" : "+v"(vector))
 #endif
 
-enum { LANES = 16, VECTOR_REGISTERS = 32 };
+enum { LANES = 16, VECTOR_REGISTERS = 32, DOT_TAKES_SIGNED_CODES = false };
 
 #include "cpu/isa/types.h"
 
@@ -61,13 +63,8 @@ INLINE integers pair_dot(integers total, words a, words b) {
     return (integers)_mm512_dpwssd_epi32((__m512i)total, (__m512i)a, (__m512i)b);
 }
 
-/* A partial sum is one 32-bit number, which no block can fill. */
-INLINE int dot_capacity(UNUSED int bits) { return 64; }
-
-INLINE words dot_accumulate(words partial, words codes, words activations) {
-    return (words)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)codes, (__m512i)activations);
+INLINE words dot_continue(words partial, words codes, const char *run, int quad) {
+    return (words)_mm512_dpbusd_epi32((__m512i)partial, (__m512i)codes, (__m512i)splat_word(run + 4 * quad));
 }
 
-INLINE words dot_scale(words bytes, int index) { return (words)((integers)(bytes << (24 - 8 * index)) >> 24); }
-INLINE integers dot_finish(integers total, words partial, words scale) { return total + (integers)(partial * scale); }
-INLINE integers dot_widen(words partial, int scale) { return (integers)partial * scale; }
+#include "cpu/isa/wide_sums.h"

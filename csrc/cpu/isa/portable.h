@@ -3,7 +3,7 @@
 
 #include "quant/half.h"
 
-enum { LANES = 4, VECTOR_REGISTERS = 16 };
+enum { LANES = 4, VECTOR_REGISTERS = 16, DOT_TAKES_SIGNED_CODES = false };
 
 #include "cpu/isa/types.h"
 
@@ -11,6 +11,16 @@ typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
 
 #define EACH_LANE(lane, count) for (int lane = 0; lane < (count); lane++)
+
+/* Has a vector computed here and now, in a register. Left alone, compilers reorder long chains of sums and reload
+ * operands, and the inner loops lose a fifth of their speed. */
+#if defined(__x86_64__)
+#define PIN(vector) __asm__ volatile("" : "+x"(vector))
+#elif defined(__aarch64__)
+#define PIN(vector) __asm__ volatile("" : "+w"(vector))
+#else
+#define PIN(vector) __asm__ volatile("" : "+m"(vector))
+#endif
 
 /* Fused where the processor can. Either way it rounds alike wherever it is used. */
 INLINE reals multiply_add(reals a, reals b, reals c) { return a * b + c; }
@@ -77,16 +87,22 @@ INLINE integers pair_dot(integers total, words a, words b) {
            ((integers)a >> 16) * ((integers)b >> 16);
 }
 
-/* Dot products of unsigned codes with signed activations, four bytes (a quad) to a lane.
+/* Dot products of unsigned codes with signed activations, four bytes (a quad) to a lane. Every lane
+ * takes the same activations: quad number `quad`, a constant, of the eight at `run`.
  *
- * A partial sum starts as zeros, and its form is the instruction set's own: here, two 16-bit sums. It holds
- * dot_capacity(bits) quads of such codes without overflow, a power of two, or 0 if the codes are too wide. */
-INLINE int dot_capacity(int bits) { return 128 >> bits; }
+ * The form of a partial sum is the instruction set's own: here, two 16-bit sums. It holds dot_capacity(bits) quads of
+ * such codes without overflow, a power of two. 8-bit codes come with paired activations. */
+INLINE int dot_capacity(int bits) { return bits < 8 ? 128 >> bits : 1; }
 
-INLINE words dot_accumulate(words partial, words codes, words activations) {
+INLINE words dot_start(words codes, const char *run, int quad) {
+    words activations = splat_word(run + 4 * quad);
     shorts even = (shorts)(codes & 0x00ff00ff) * ((shorts)((unsigned_shorts)activations << 8) >> 8);
     shorts odd = (shorts)((unsigned_shorts)codes >> 8) * ((shorts)activations >> 8);
-    return (words)((shorts)partial + even + odd);
+    return (words)(even + odd);
+}
+
+INLINE words dot_continue(words partial, words codes, const char *run, int quad) {
+    return (words)((shorts)partial + (shorts)dot_start(codes, run, quad));
 }
 
 /* One signed byte of each word, in the form that dot_finish takes. */
@@ -95,7 +111,5 @@ INLINE words dot_scale(words bytes, int index) { return pair_of_bytes(bytes, ind
 /* total + partial * scale */
 INLINE integers dot_finish(integers total, words partial, words scale) { return pair_dot(total, partial, scale); }
 
-/* partial * scale, for a small constant scale */
-INLINE integers dot_widen(words partial, int scale) {
-    return (((integers)(partial << 16) >> 16) + ((integers)partial >> 16)) * scale;
-}
+/* The number that a partial sum stands for. */
+INLINE integers dot_widen(words partial) { return ((integers)(partial << 16) >> 16) + ((integers)partial >> 16); }

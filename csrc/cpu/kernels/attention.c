@@ -120,6 +120,12 @@ static void exponentiate(float *scores, int low, int high, int first, int end, s
     partial->total = sum_lanes(total);
 }
 
+static bool is_finite(const float *values, int count) {
+    reals zeros = {0};
+    EACH_VECTOR(i, lanes, count) { zeros += load_lanes(values + i, lanes) * 0; }
+    return sum_lanes(zeros) == 0;
+}
+
 /* Attends `rows` queries over one span, into consecutive partials. */
 static void attend_span(const struct job *job, int first_query, int rows, int64_t span, char *partials) {
     const struct cache_layer *layer = &job->node->cache_layer;
@@ -173,6 +179,13 @@ static void attend_span(const struct job *job, int first_query, int rows, int64_
                                              .result_stride = job->partial_bytes / sizeof(float),
                                              .accumulate = start > first});
     }
+
+    /* A value that a row cannot see has weight 0, which hides it only if it is finite. If one is not, it shows in every
+     * row, and each has to go over just its own positions. */
+    if (last_position(job, first_query) != last_position(job, first_query + rows - 1) &&
+        !is_finite(partial_at(job, partials, 0)->sums, layer->value_size))
+        for (int row = 0; row < rows; row++)
+            attend_span(job, first_query + row, 1, span, (char *)partial_at(job, partials, row));
 }
 
 static void merge(const struct job *job, struct partial *merged, const struct partial *next) {

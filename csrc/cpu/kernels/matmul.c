@@ -1,5 +1,11 @@
 /* Splits a product, with one matrix or with chosen experts, into tasks and pieces for the loops of product.h. */
 #include <stdalign.h>
+#ifndef PF
+#define PF 2048
+#endif
+#ifndef IPC
+#define IPC 1024
+#endif
 
 #include "cpu/kernels/product.h"
 
@@ -8,6 +14,8 @@ enum {
     BATCH_TOKENS = 128,
     /* A task of this many weights times tokens takes microseconds, against tens of nanoseconds to claim it. */
     TASK_PRODUCTS = 1 << 16,
+    /* For one token: about what memory delivers in the time of a few misses. */
+    PREFETCH_BYTES = PF,
 };
 
 /* Consecutive product rows that use one matrix. */
@@ -19,6 +27,8 @@ struct batch {
 /* The workspace: a task is some panels of one batch. */
 struct work {
     struct product_kernels kernels;
+    int piece_columns;
+    size_t row_bytes, panel_bytes, piece_bytes, piece_input_bytes;
     int64_t panels_per_task, tasks_per_batch;
     struct product_row *rows;
     struct batch batches[]; /* then the rows, and then a count for each matrix */
@@ -72,6 +82,12 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED in
     int64_t vectors = row_count(node, step) * row_vectors(node);
     struct work *work = kernel->workspace;
     work->kernels = is_quantized(type) ? ISA(quantized_products)(type) : ISA(float_products)(type);
+    work->piece_columns = work->kernels.piece_columns;
+    if (!weight->panel_height && vectors==1 && is_quantized(type)) work->piece_columns = IPC;
+    work->row_bytes = pyllm_row_bytes(type, weight->columns);
+    work->panel_bytes = panel_bytes(type, weight->columns, PANEL_HEIGHT);
+    work->piece_bytes = panel_bytes(type, work->piece_columns, PANEL_HEIGHT);
+    work->piece_input_bytes = pyllm_row_bytes(activation_type(type), work->piece_columns);
     work->rows = (struct product_row *)(work->batches + most_batches(weight, vectors));
     int64_t *ends = (int64_t *)(work->rows + vectors);
     if (!sort_rows(node, step, work->rows, ends)) {
@@ -92,46 +108,38 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED in
     return batch_count * work->tasks_per_batch;
 }
 
-/* Interleaves a piece of a weight that is used in place, and starts fetching the piece after it. */
-static const char *interleave_piece(const pyllm_weight *weight, const char *rows, int height, int64_t column,
-                                    int columns, char *panel) {
+/* The first byte of a panel. Packed or not, its bytes are consecutive, and the next panel's follow. */
+static const char *panel_start(const pyllm_weight *weight, int64_t matrix, int64_t first_row) {
     pyllm_type type = weight->layout.type;
-    size_t stride = pyllm_row_bytes(type, weight->columns), start = pyllm_row_bytes(type, column);
-    ISA(interleave)(type, rows + start, stride, height, columns, panel);
-    return panel;
+    if (!weight->panel_height)
+        return weight->data + (matrix * weight->rows + first_row) * pyllm_row_bytes(type, weight->columns);
+    int64_t index = matrix * panels_per_matrix(weight, PANEL_HEIGHT) + first_row / PANEL_HEIGHT;
+    return weight->data + index * panel_bytes(type, weight->columns, PANEL_HEIGHT);
 }
 
-static void multiply_panel(const struct product_kernels *kernels, const pyllm_weight *weight, int64_t matrix,
-                           int64_t first_row, const struct product_row *rows, int count, int64_t output_offset,
-                           struct scratch *scratch) {
-    pyllm_type type = weight->layout.type;
-    int height = smaller(PANEL_HEIGHT, weight->rows - first_row);
-    /* Either way the panel's bytes are consecutive, and the next panel's follow. */
-    size_t piece_bytes = panel_bytes(type, kernels->piece_columns, PANEL_HEIGHT);
-    size_t whole_bytes = panel_bytes(type, weight->columns, PANEL_HEIGHT);
-    const char *start =
-        weight->data +
-        (weight->panel_height
-             ? (matrix * panels_per_matrix(weight, PANEL_HEIGHT) + first_row / PANEL_HEIGHT) * whole_bytes
-             : (matrix * weight->rows + first_row) * pyllm_row_bytes(type, weight->columns));
-    size_t input_bytes = pyllm_row_bytes(activation_type(type), kernels->piece_columns);
-
-    for (int64_t index = 0, column = 0; column < weight->columns; index++, column += kernels->piece_columns) {
-        struct piece piece = {.columns = smaller(kernels->piece_columns, weight->columns - column),
-                              .input_offset = index * input_bytes,
+static void multiply_panel(const struct work *work, const pyllm_weight *weight, const char *start, int height,
+                           const struct product_row *rows, int count, int64_t output_offset, struct scratch *scratch) {
+    const struct product_kernels *kernels = &work->kernels;
+    for (int64_t index = 0, column = 0; column < weight->columns; index++, column += work->piece_columns) {
+        const char *panel = start + index * work->piece_bytes;
+        size_t bytes = smaller(work->piece_bytes, work->panel_bytes - index * work->piece_bytes);
+        /* In place, a piece is spread over all the rows, so the whole of the next panel has to be on its way. */
+        size_t distance = !weight->panel_height ? work->panel_bytes : count > 1 ? work->piece_bytes : PREFETCH_BYTES;
+        struct piece piece = {.columns = smaller(work->piece_columns, weight->columns - column),
+                              .input_offset = index * work->piece_input_bytes,
                               .output_offset = output_offset,
+                              .upcoming = panel + distance,
                               .is_first = index == 0};
-        const char *panel = start + index * piece_bytes,
-                   *next = start + smaller((index + 1) * piece_bytes, whole_bytes);
-        if (!weight->panel_height)
-            panel = interleave_piece(weight, start, height, column, piece.columns, scratch->interleaved);
+        if (!weight->panel_height) {
+            ISA(interleave)(weight->layout.type, start + index * work->piece_bytes / PANEL_HEIGHT, work->row_bytes, height, piece.columns, scratch->interleaved);
+            panel = scratch->interleaved;
+        }
         if (count == 1) {
             kernels->multiply_one(panel, &piece, rows);
             continue;
         }
-        int64_t steps = divide_up(count, kernels->tile_tokens) * divide_up(piece.columns, kernels->step_columns);
-        size_t bytes = smaller(piece_bytes, whole_bytes);
-        struct lookahead lookahead = {next, next + bytes, divide_up(bytes, steps * CACHE_LINE)};
+        int steps = divide_up(count, kernels->tile_tokens) * divide_up(piece.columns, kernels->step_columns);
+        struct lookahead lookahead = {piece.upcoming, piece.upcoming + bytes, divide_up(bytes, steps * CACHE_LINE)};
         kernels->unpack(panel, piece.columns, scratch->unpacked);
         kernels->multiply_many(scratch->unpacked, &piece, rows, count, lookahead);
     }
@@ -146,13 +154,15 @@ static void compute_task(const struct kernel *kernel, UNUSED const struct step *
 
     int64_t first = task % work->tasks_per_batch * work->panels_per_task * PANEL_HEIGHT;
     int64_t end = smaller(first + work->panels_per_task * PANEL_HEIGHT, weight->rows);
-    for (; first + PANEL_HEIGHT <= end; first += PANEL_HEIGHT)
-        multiply_panel(&work->kernels, weight, batch->matrix, first, rows, batch->count, first, scratch);
+    const char *start = panel_start(weight, batch->matrix, first);
+    size_t stride = weight->panel_height ? work->panel_bytes : PANEL_HEIGHT * work->row_bytes;
+    for (; first + PANEL_HEIGHT <= end; first += PANEL_HEIGHT, start += stride)
+        multiply_panel(work, weight, start, PANEL_HEIGHT, rows, batch->count, first, scratch);
     if (first == end)
         return;
     for (int index = 0; index < batch->count; index++)
         scratch->edge_rows[index] = (struct product_row){rows[index].input, scratch->edge_outputs[index]};
-    multiply_panel(&work->kernels, weight, batch->matrix, first, scratch->edge_rows, batch->count, 0, scratch);
+    multiply_panel(work, weight, start, end - first, scratch->edge_rows, batch->count, 0, scratch);
     for (int index = 0; index < batch->count; index++)
         memcpy(rows[index].output + first, scratch->edge_outputs[index], (end - first) * sizeof(float));
 }

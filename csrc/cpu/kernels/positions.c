@@ -22,7 +22,7 @@ static void rotate_neighbours(const float *x, const float *table, int pairs, int
         }
         sines = choose((lane_numbers() & 1) == 0, -sines, sines);
         for (int at = i; at < heads * size; at += size) {
-            reals own = load_lanes(x + at, lanes), partner = (reals)swap_lanes((integers)own, 1);
+            reals own = load_lanes(x + at, lanes), partner = swap_lanes(own, 1);
             store_lanes(result + at, multiply_add(own, cosines, partner * sines), lanes);
         }
     }

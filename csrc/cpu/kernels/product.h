@@ -17,6 +17,7 @@ struct piece {
     int columns;
     size_t input_offset;   /* in bytes */
     int64_t output_offset; /* the panel's first row */
+    const char *upcoming; /* as many bytes as the piece has, to prefetch */
     bool is_first;         /* the sums start at zero */
 };
 
@@ -31,7 +32,7 @@ struct product_kernels {
     int step_columns;  /* how often `multiply_many` advances its lookahead */
     int tile_tokens;   /* how many tokens it takes together */
 
-    /* For one token, which unpacks as it goes and prefetches what follows `panel`. */
+    /* For one token, which unpacks as it goes. */
     void (*multiply_one)(const char *panel, const struct piece *piece, const struct product_row *row);
 
     /* For more, which share the cost of unpacking. */
@@ -43,10 +44,7 @@ struct product_kernels {
 struct product_kernels ISA(float_products)(pyllm_type type);
 struct product_kernels ISA(quantized_products)(pyllm_type type);
 
-enum {
-    PIECE_BYTES = 16 << 10,   /* of unpacked codes or floats */
-    PREFETCH_BYTES = 2 << 10, /* about what memory delivers in the time of one miss */
-};
+enum { PIECE_BYTES = 16 << 10 }; /* of unpacked codes or floats */
 
 INLINE void prefetch_lines(const char *start, int bytes) {
     UNROLLED

@@ -21,15 +21,18 @@ INLINE reals load_weights(pyllm_type type, const char *panel, int word, int vect
     }
 }
 
-INLINE void multiply_word(pyllm_type type, int planes, const char *panel, int word, const float *x,
-                          reals sums[][PANEL_VECTORS]) {
+/* Adds the products of one word of every row. F16 takes no shuffles if its planes stay in neighbouring lanes, and the
+ * sums are then in that order too. */
+INLINE void multiply_word(pyllm_type type, const char *panel, int word, const float *x, reals sums[2][PANEL_VECTORS]) {
     UNROLLED
-    for (int plane = 0; plane < planes; plane++) {
-        reals activation = splat(x[word * plane_count(type) + plane]);
+    for (int plane = 0; plane < plane_count(type); plane++) {
         UNROLLED
-        for (int vector = 0; vector < PANEL_VECTORS; vector++)
-            sums[plane][vector] =
-                multiply_add(load_weights(type, panel, word, vector, plane), activation, sums[plane][vector]);
+        for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+            const char *halves = panel + ((word * 2 + plane) * PANEL_VECTORS + vector) * 2 * LANES;
+            reals weights = type == PYLLM_F16 ? load_halves(halves) : load_weights(type, panel, word, vector, plane);
+            reals activations = type == PYLLM_F16 ? splat_pair(x) : splat(x[plane]);
+            sums[plane][vector] = multiply_add(weights, activations, sums[plane][vector]);
+        }
     }
 }
 
@@ -38,16 +41,18 @@ INLINE void multiply_one(pyllm_type type, const char *panel, const struct piece 
     const float *x = (const float *)(row->input + piece->input_offset);
     reals sums[2][PANEL_VECTORS] = {0};
     int whole_words = piece->columns / planes;
-    for (int word = 0; word < whole_words; word++) {
-        prefetch_lines(panel + word * word_bytes + PREFETCH_BYTES, word_bytes);
-        multiply_word(type, planes, panel, word, x, sums);
+    for (int word = 0; word < whole_words; word++, x += planes) {
+        prefetch_lines(piece->upcoming + word * word_bytes, word_bytes);
+        multiply_word(type, panel, word, x, sums);
     }
     if (piece->columns % planes)
-        multiply_word(type, 1, panel, whole_words, x, sums);
+        multiply_word(type, panel, whole_words, (float[]){*x, 0}, sums);
     UNROLLED
     for (int vector = 0; vector < PANEL_VECTORS; vector++) {
-        reals sum = load_sum(piece, row, vector) + sums[0][vector];
-        store_sum(piece, row, vector, planes == 2 ? sum + sums[1][vector] : sum);
+        reals even = type == PYLLM_F16 ? alternate_lanes(sums[vector][0], sums[vector][1], 0) : sums[0][vector];
+        reals odd = type == PYLLM_F16 ? alternate_lanes(sums[vector][0], sums[vector][1], 1) : sums[1][vector];
+        reals sum = load_sum(piece, row, vector) + even;
+        store_sum(piece, row, vector, planes == 2 ? sum + odd : sum);
     }
 }
 

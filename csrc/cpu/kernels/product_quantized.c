@@ -18,8 +18,6 @@ enum {
     RUN = 32, /* the columns in one turn of the inner loop */
 };
 
-/* Codes too wide for the instruction set's products are multiplied as two planes of nibbles. */
-INLINE int plane_count(pyllm_type type) { return dot_capacity(format_of(type).code_bits) ? 1 : 2; }
 INLINE int group_count(pyllm_type type) { return format_of(type).block_size / format_of(type).group_size; }
 
 /* What the products need of a block. Unpacked, it is these fields in this order, each as PANEL_VECTORS vectors. */
@@ -28,7 +26,7 @@ enum field { FACTOR, OFFSET, SCALE, MINIMUM_PAIR, CODES, END };
 INLINE int field_start(pyllm_type type, enum field field) {
     int groups = group_count(type) > 1 ? group_count(type) : 0, quads = format_of(type).block_size / 4;
     return smaller(field, SCALE) + (field > SCALE) * groups + (field > MINIMUM_PAIR) * groups / 2 +
-           (field > CODES) * quads * plane_count(type);
+           (field > CODES) * quads;
 }
 
 struct block {
@@ -44,15 +42,13 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
 
     const char *start = block.data, *first_word = start + format_of(type).has_half * 2 * PANEL_HEIGHT;
     block_view view = {start + vector * 2 * LANES, first_word + vector * sizeof(words)};
+    bool recenter = DOT_TAKES_SIGNED_CODES && format_of(type).code_bits == 8;
     switch (field) {
     case FACTOR: return (words)unpack_factor(type, view);
-    case OFFSET: return (words)unpack_offset(type, view);
+    case OFFSET: return (words)(unpack_offset(type, view) + (recenter ? 128 * unpack_factor(type, view) : splat(-0.0f)));
     case SCALE: return dot_scale(unpack_scales(type, view, index / 4), index % 4);
     case MINIMUM_PAIR: return pair_of_bytes(unpack_minimums(type, view, index / 2), index % 2 * 2, index % 2 * 2 + 1);
-    default:
-        if (plane_count(type) == 1)
-            return unpack_codes(type, view, index);
-        return unpack_codes(type, view, index % 8) >> index / 8 * 4 & EACH_BYTE(0x0f);
+    default: return unpack_codes(type, view, index) ^ EACH_BYTE(recenter ? 0x80 : 0);
     }
 }
 
@@ -62,16 +58,27 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
         UNROLLED                                   \
     for (int vector = 0; vector < PANEL_VECTORS; vector++)
 
-/* Sums `count` quads of the codes from `first` on, against the activations at `offset` in each of `x`. */
-INLINE void sum_quads(struct block block, int first, int count, int tokens, const char *const x[], size_t offset,
-                      words partials[][PANEL_VECTORS]) {
-    EACH_SUM(token, vector, tokens) { partials[token][vector] = (words){0}; }
+/* Sums `count` quads of a run, whose activations are at `offset` in each of `x`, into `partials`. If there are
+ * `totals`, adds to those at once, which frees the registers. */
+INLINE void sum_quads(struct block block, int run, int first_quad, int count, int tokens, const char *const x[], size_t offset,
+                      words partials[][PANEL_VECTORS], integers totals[][PANEL_VECTORS]) {
     UNROLLED
     for (int quad = 0; quad < count; quad++) {
+        words codes[PANEL_VECTORS];
         EACH_SUM(token, vector, tokens) {
-            partials[token][vector] =
-                dot_accumulate(partials[token][vector], read_field(block, CODES, first + quad, vector),
-                               splat_word(x[token] + offset + 4 * quad));
+            if (token == 0) {
+                codes[vector] = read_field(block, CODES, run * RUN / 4 + first_quad + quad, vector);
+                PIN(codes[vector]);
+            }
+            words *partial = &partials[token][vector];
+            *partial = quad ? dot_continue(*partial, codes[vector], x[token] + offset, first_quad + quad)
+                            : dot_start(codes[vector], x[token] + offset, first_quad);
+            if (totals && quad == count - 1) {
+                totals[token][vector] += dot_widen(*partial);
+                PIN(totals[token][vector]);
+            } else {
+                PIN(*partial);
+            }
         }
     }
 }
@@ -79,17 +86,12 @@ INLINE void sum_quads(struct block block, int first, int count, int tokens, cons
 /* A block of 32 columns with one scale. `offset` leads to its activations. */
 INLINE void multiply_plain(struct block block, int tokens, const char *const x[], size_t offset,
                            reals sums[][PANEL_VECTORS]) {
-    const int planes = plane_count(block.type);
-    const int chain = smaller(8, dot_capacity(format_of(block.type).code_bits / planes));
+    const int chain = smaller(8, dot_capacity(format_of(block.type).code_bits));
     integers totals[TILE_TOKENS][PANEL_VECTORS] = {0};
     UNROLLED
-    for (int first = 0; first < 8 * planes; first += chain) {
+    for (int first = 0; first < 8; first += chain) {
         words partials[TILE_TOKENS][PANEL_VECTORS];
-        sum_quads(block, first, chain, tokens, x, offset + offsetof(struct activation_32, codes) + first % 8 * 4,
-                  partials);
-        EACH_SUM(token, vector, tokens) {
-            totals[token][vector] += dot_widen(partials[token][vector], first < 8 ? 1 : 16);
-        }
+        sum_quads(block, 0, first, chain, tokens, x, offset + offsetof(struct activation_32, codes), partials, totals);
     }
     EACH_SUM(token, vector, tokens) {
         const struct activation_32 *activations = (const void *)(x[token] + offset);
@@ -106,10 +108,9 @@ INLINE void multiply_run(struct block block, int run, int tokens, const char *co
     const int chain = smaller(format.group_size / 4, dot_capacity(format.code_bits));
     UNROLLED
     for (int quad = 0; quad < RUN / 4; quad += chain) {
-        int first = run * RUN / 4 + quad, group = run * (RUN / format.group_size) + 4 * quad / format.group_size;
+        int group = run * (RUN / format.group_size) + 4 * quad / format.group_size;
         words partials[TILE_TOKENS][PANEL_VECTORS];
-        sum_quads(block, first, chain, tokens, x, offset + offsetof(struct activation_256, codes) + 4 * first,
-                  partials);
+        sum_quads(block, run, quad, chain, tokens, x, offset + offsetof(struct activation_256, codes) + run * RUN, partials, NULL);
         EACH_SUM(token, vector, tokens) {
             totals[token][vector] =
                 dot_finish(totals[token][vector], partials[token][vector], read_field(block, SCALE, group, vector));
@@ -148,13 +149,14 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
     }
 
     size_t offset = piece->input_offset;
+    const char *upcoming = piece->upcoming;
     for (int blocks = piece->columns / format.block_size; blocks > 0; blocks--) {
-        const char *upcoming = (const char *)block.data + PREFETCH_BYTES;
         if (runs == 1) {
             block.is_unpacked ? advance(lookahead) : prefetch_lines(upcoming, packed_bytes);
             multiply_plain(block, tokens, x, offset, sums);
         } else {
-            integers totals[TILE_TOKENS][PANEL_VECTORS] = {0};
+            integers totals[TILE_TOKENS][PANEL_VECTORS];
+            EACH_SUM(token, vector, tokens) { totals[token][vector] = (integers){0}; }
             if (block.is_unpacked) {
                 _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++) {
                     advance(lookahead);
@@ -170,6 +172,7 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
             fold_runs(block, tokens, x, offset, totals, sums);
         }
         block.data = (const char *)block.data + (block.is_unpacked ? unpacked_bytes : packed_bytes);
+        upcoming += packed_bytes;
         offset += format_of(activation_type(block.type)).block_bytes;
     }
     EACH_SUM(token, vector, tokens) { store_sum(piece, &rows[token], vector, sums[token][vector]); }
@@ -215,7 +218,7 @@ INLINE void multiply_many(pyllm_type type, const words *unpacked, const struct p
 QUANTIZED_TYPES(DEFINE_KERNELS)
 
 struct product_kernels ISA(quantized_products)(pyllm_type type) {
-    int columns = PIECE_BYTES / (PANEL_HEIGHT * plane_count(type));
+    int columns = PIECE_BYTES / PANEL_HEIGHT;
     switch (type) {
 #define SELECT(TYPE) \
     case TYPE: return (struct product_kernels){columns, RUN, TILE_TOKENS, one_##TYPE, unpack_##TYPE, many_##TYPE};

@@ -33,4 +33,4 @@ static void interleave(const pyllm_weight *weight, const char *rows, int height,
     ISA(interleave)(type, rows, pyllm_row_bytes(type, weight->columns), height, weight->columns, panel);
 }
 
-const struct instruction_set ISA(kernels) = {PANEL_HEIGHT, resolve, interleave};
+const struct instruction_set ISA(kernels) = {PANEL_HEIGHT, resolve, interleave, ISA(probe_products), ISA(probe_reads)};

@@ -14,10 +14,11 @@
 
 INLINE reals splat(float value) { return value - (reals){0}; }
 
-INLINE words splat_word(const void *source) {
-    uint32_t word;
-    memcpy(&word, source, sizeof word);
-    return word + (words){0};
+/* Two floats, over and over. */
+INLINE reals splat_pair(const float *source) {
+    uint64_t pair, zeros __attribute__((vector_size(sizeof(reals)))) = {0};
+    memcpy(&pair, source, sizeof pair);
+    return (reals)(pair + zeros);
 }
 
 INLINE words load_words(const void *source) {
@@ -57,25 +58,28 @@ INLINE reals keep_lanes(reals values, int lanes, float others) {
     return lanes == LANES ? values : choose(lane_numbers() < lanes, values, splat(others));
 }
 
-/* Lane i takes lane i ^ distance. */
-INLINE integers swap_lanes(integers values, int distance) {
+/* Lane i takes lane indices[i] of `a` followed by `b`. The indices must fold to constants. */
+INLINE reals shuffle(reals a, reals b, integers indices) {
 #ifdef __clang__
-    integers result;
+    reals result;
     UNROLLED
     for (int lane = 0; lane < LANES; lane++)
-        result[lane] = values[lane ^ distance];
+        result[lane] = indices[lane] < LANES ? a[indices[lane]] : b[indices[lane] - LANES];
     return result;
 #else
-    return __builtin_shuffle(values, lane_numbers() ^ distance);
+    return __builtin_shuffle(a, b, indices);
 #endif
 }
+
+INLINE reals swap_lanes(reals values, int distance) { return shuffle(values, values, lane_numbers() ^ distance); }
+INLINE reals alternate_lanes(reals a, reals b, int first) { return shuffle(a, b, 2 * lane_numbers() + first); }
 
 /* Defines a function that combines all lanes, in a fixed order. */
 #define DEFINE_REDUCTION(name, vector, scalar, combination)             \
     INLINE scalar name(vector a) {                                      \
         UNROLLED                                                        \
         for (int level = 1; level <= __builtin_ctz(LANES); level++) {   \
-            vector b = (vector)swap_lanes((integers)a, LANES >> level); \
+            vector b = (vector)swap_lanes((reals)a, LANES >> level); \
             a = combination;                                            \
         }                                                               \
         return a[0];                                                    \

@@ -1,0 +1,1 @@
+"""Looking at how the core performs."""
