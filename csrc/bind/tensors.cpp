@@ -103,7 +103,8 @@ Tensor index(Tensor x, const py::object &key) {
     int axes = x.symbolic_axes() + x.layout().rank, named_axes = 0, ellipses = 0;
     for (py::handle item : items) {
         bool is_ellipsis = item.is(py::ellipsis()), names_axis = !is_ellipsis && !item.is_none();
-        if ((ellipses += is_ellipsis) > 1 || (names_axis && !py::isinstance<py::slice>(item) && !PyIndex_Check(item.ptr())))
+        if ((ellipses += is_ellipsis) > 1 ||
+            (names_axis && !py::isinstance<py::slice>(item) && !PyIndex_Check(item.ptr())))
             refuse("index: takes integers, slices, None and one ellipsis");
         named_axes += names_axis;
     }

@@ -67,7 +67,8 @@ void pack(Weight &weight, const std::shared_ptr<Backend> &backend, const Bytes &
 
 double multiply_ceiling(Backend &backend, int type) {
     double rate;
-    check_without_gil([&] { return pyllm_cpu_multiply_ceiling(backend.pointer, static_cast<pyllm_type>(type), &rate); });
+    check_without_gil(
+        [&] { return pyllm_cpu_multiply_ceiling(backend.pointer, static_cast<pyllm_type>(type), &rate); });
     return rate;
 }
 

@@ -58,8 +58,7 @@ typedef enum pyllm_type {
     PYLLM_I32 = 26,
     PYLLM_BF16 = 30,
     /* Activations rounded to 8 bits in blocks of 32 or 256. Only plans make these. */
-    PYLLM_A8_32 = 125,
-    PYLLM_A8_32_PAIRED = 126,
+    PYLLM_A8_32 = 126,
     PYLLM_A8_256 = 127,
 } pyllm_type;
 
@@ -85,7 +84,8 @@ PYLLM_API int pyllm_backend_threads(const pyllm_backend *backend);
 
 /* Measure what a CPU backend's threads can do at best: multiplications and additions with weights of a type, and
  * reading through `bytes` of memory. */
-PYLLM_API pyllm_status pyllm_cpu_multiply_ceiling(pyllm_backend *backend, pyllm_type type, double *operations_per_second);
+PYLLM_API pyllm_status pyllm_cpu_multiply_ceiling(pyllm_backend *backend, pyllm_type type,
+                                                  double *operations_per_second);
 PYLLM_API pyllm_status pyllm_cpu_read_ceiling(pyllm_backend *backend, size_t bytes, double *bytes_per_second);
 
 /* ---- Weights ---- */

@@ -65,7 +65,6 @@ void decode_row(pyllm_type type, const void *row, float *values, int64_t count) 
             values[i] = bfloat_to_float(read_16_bits(bytes + 2 * i));
         break;
     case PYLLM_A8_32:
-    case PYLLM_A8_32_PAIRED:
         for (int64_t i = 0; i < count; i++)
             values[i] = small[i / 32].factor * small[i / 32].codes[i % 32];
         break;

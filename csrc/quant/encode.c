@@ -42,18 +42,12 @@ static void encode_q4_0(const float *values, uint8_t *block) {
     }
 }
 
-static float largest_pair(const float *values) {
-    float sums[16];
-    for (int pair = 0; pair < 16; pair++)
-        sums[pair] = values[2 * pair] + values[2 * pair + 1];
-    return largest_magnitude(sums, 16);
-}
-
 /* Returns the factor. */
-static float round_activations(const float *values, int8_t *codes, int count, bool paired) {
+static float round_activations(const float *values, int8_t *codes, int count) {
     float magnitude = largest_magnitude(values, count);
-    if (paired && largest_pair(values) > magnitude)
-        magnitude = largest_pair(values);
+    for (int i = 0; i < count; i += 2)
+        if (fabsf(values[i] + values[i + 1]) > magnitude)
+            magnitude = fabsf(values[i] + values[i + 1]);
     bool usable = magnitude >= SMALLEST_ACTIVATION && isfinite(magnitude);
     for (int i = 0; i < count; i++)
         codes[i] = usable ? rintf(values[i] * (127 / magnitude)) : 0;
@@ -67,13 +61,13 @@ static int sum_codes(const int8_t *codes, int count) {
     return sum;
 }
 
-static void encode_activation_32(const float *values, struct activation_32 *block, bool paired) {
-    block->factor = round_activations(values, block->codes, 32, paired);
+static void encode_activation_32(const float *values, struct activation_32 *block) {
+    block->factor = round_activations(values, block->codes, 32);
     block->sum = block->factor * sum_codes(block->codes, 32);
 }
 
 static void encode_activation_256(const float *values, struct activation_256 *block) {
-    block->factor = round_activations(values, block->codes, 256, false);
+    block->factor = round_activations(values, block->codes, 256);
     for (int group = 0; group < 16; group++)
         block->sums_of_16[group] = sum_codes(block->codes + 16 * group, 16);
     for (int group = 0; group < 8; group++)
@@ -93,8 +87,7 @@ void encode_row(pyllm_type type, const float *values, void *row, int64_t count) 
         switch (type) {
         case PYLLM_Q8_0: encode_q8_0(values, block); break;
         case PYLLM_Q4_0: encode_q4_0(values, block); break;
-        case PYLLM_A8_32: encode_activation_32(values, block, false); break;
-        case PYLLM_A8_32_PAIRED: encode_activation_32(values, block, true); break;
+        case PYLLM_A8_32: encode_activation_32(values, block); break;
         case PYLLM_A8_256: encode_activation_256(values, block); break;
         default: break;
         }

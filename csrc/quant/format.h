@@ -29,8 +29,8 @@ enum { LARGEST_BLOCK = 256 };
 
 /* Activations in 8 bits: value = factor * code. The sums multiply the weights' offsets.
  *
- * The factor makes the largest value 127. In the paired form it also keeps the sum of codes 2i and 2i + 1 within 128,
- * so that two products with 8-bit weight codes fit in 16 bits. That is a third faster where there is no VNNI. */
+ * The factor is chosen so that no value is beyond 127, nor the sum of values 2i and 2i + 1. Two products with unsigned
+ * codes then take one bit less, so 16-bit sums hold twice as many: without VNNI, up to a quarter fewer instructions. */
 struct activation_32 {
     float factor;
     float sum; /* of the rounded values */
@@ -63,7 +63,6 @@ INLINE struct format format_of(pyllm_type type) {
     case PYLLM_Q5_K: return (struct format){"Q5_K", 256, 176, 5, 32, 0, 44, false};
     case PYLLM_Q6_K: return (struct format){"Q6_K", 256, 210, 6, 16, 0, 52, true};
     case PYLLM_A8_32:
-    case PYLLM_A8_32_PAIRED:
         return (struct format){.name = "A8_32", .block_size = 32, .block_bytes = sizeof(struct activation_32)};
     case PYLLM_A8_256:
         return (struct format){.name = "A8_256", .block_size = 256, .block_bytes = sizeof(struct activation_256)};
@@ -80,7 +79,5 @@ INLINE int half_offset(struct format format) { return format.words_offset ? 0 : 
 INLINE pyllm_type activation_type(pyllm_type type) {
     if (!is_quantized(type))
         return PYLLM_F32;
-    if (format_of(type).block_size == 256)
-        return PYLLM_A8_256;
-    return format_of(type).code_bits == 8 ? PYLLM_A8_32_PAIRED : PYLLM_A8_32;
+    return format_of(type).block_size == 32 ? PYLLM_A8_32 : PYLLM_A8_256;
 }

@@ -20,16 +20,14 @@ from pyllm.errors import ArgumentError
 
 # One full batch touches every buffer that a longer prompt would.
 _WARM_UP_TOKENS = 512
-_DECODE_STEPS = 128
+_STEPS = 128
 
 
 def bench(
     *,
     source: Source,
     prompt: Annotated[int, Option("--n-prompt", "-p", min=0, help="Tokens in the prompt test. 0 skips it.")] = 512,
-    decode: Annotated[
-        int, Option("--n-gen", "-n", min=0, help="Steps in the decode test. 0 skips it.")
-    ] = _DECODE_STEPS,
+    decode: Annotated[int, Option("--n-gen", "-n", min=0, help="Steps in the decode test. 0 skips it.")] = _STEPS,
     depth: Annotated[int, Option("--n-depth", "-d", min=0, help="Tokens in each sequence before it decodes.")] = 0,
     sequences: Annotated[int, Option("--parallel", "-np", min=1, help="Sequences that decode together.")] = 1,
     repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Times to run each test.")] = 5,
@@ -40,7 +38,7 @@ def bench(
     """Measure prompt and decode speed."""
     if kernels:
         plain = Loading(Memory(), Rope(), loading.threads)
-        if (source, loading, decode, sequences) != (Source(), plain, _DECODE_STEPS, 1) or not prompt:
+        if (source, loading, decode, sequences) != (Source(), plain, _STEPS, 1) or not prompt:
             raise ArgumentError("--kernels takes no model, and of the options only -t, -p above 0, -d, -r and --json")
         workload = Workload(prompt=prompt, depth=depth or Workload.depth, runs=repetitions)
         bench_kernels(max(loading.threads, 0), workload, as_json)

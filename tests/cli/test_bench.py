@@ -1,6 +1,7 @@
 import functools
 import itertools
 import json
+import sys
 import time
 
 import pytest
@@ -53,7 +54,7 @@ def test_refusals(cli, path, flags, cause):
 
 def test_kernels_are_shown_against_their_ceilings(cli, monkeypatch):
     small = functools.partial(Workload, rows=16, columns=256, streamed_bytes=1 << 18)
-    monkeypatch.setattr("pyllm.cli.bench.Workload", small)
+    monkeypatch.setattr(sys.modules["pyllm.cli.bench"], "Workload", small)
     monkeypatch.setattr("pyllm.debug.kernels._TYPES", ["F16", "Q4_K"])
     monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)  # Every run takes a second.
     arguments = ("bench", "--kernels", "-p", 5, "-d", 64, "-r", 1)

@@ -22,8 +22,7 @@ def rounded_for(matrix, x):
         return x
     blocks = np.asarray(x, np.float32).reshape(-1, block_size(matrix.kind))
     magnitudes = np.abs(blocks).max(-1, keepdims=True)
-    if matrix.kind.name == "Q8_0":
-        magnitudes = np.maximum(magnitudes, np.abs(blocks[:, ::2] + blocks[:, 1::2]).max(-1, keepdims=True))
+    magnitudes = np.maximum(magnitudes, np.abs(blocks[:, ::2] + blocks[:, 1::2]).max(-1, keepdims=True))
     return (np.rint(blocks * (127 / magnitudes)) * (magnitudes.astype(float) / 127)).reshape(x.shape)
 
 

@@ -52,7 +52,8 @@ static void fill_block(struct run *run, pyllm_type type, char *block) {
     for (int i = 0; i < format.block_bytes; i++)
         block[i] = draw(run);
     float value = draw_float(run);
-    uint16_t halves[] = {type == PYLLM_BF16 ? float_bits(value) >> 16 : half_from_float(value), half_from_float(draw_float(run))};
+    uint16_t halves[] = {type == PYLLM_BF16 ? float_bits(value) >> 16 : half_from_float(value),
+                         half_from_float(draw_float(run))};
     if (type == PYLLM_F32)
         memcpy(block, &value, sizeof value);
     else
@@ -68,7 +69,8 @@ static pyllm_tensor *weight(struct run *run, pyllm_type type, int rank, const in
         fill_block(run, type, data + offset);
     pyllm_weight **created = &run->weights[run->weight_count++];
     MUST(pyllm_weight_create(type, rank, shape, created));
-    MUST(run->pack && rank > 1 ? pyllm_weight_pack(*created, run->backend, data, bytes) : pyllm_weight_borrow(*created, data, bytes));
+    MUST(run->pack && rank > 1 ? pyllm_weight_pack(*created, run->backend, data, bytes)
+                               : pyllm_weight_borrow(*created, data, bytes));
     pyllm_tensor *result;
     MUST(pyllm_use_weight(run->graph, *created, &result));
     return result;
@@ -181,8 +183,9 @@ static void check(struct test test) {
         passed += close && same;
         failed += !(close && same);
         if (!close || !same)
-            printf("%s: %s of %s, %d tokens, sizes %d %d: %s\n", name, pyllm_op_name(test.op), pyllm_type_name(test.type), test.tokens,
-                   test.sizes[0], test.sizes[1], close ? "the bits depend on the batch or the layout" : "wrong");
+            printf("%s: %s of %s, %d tokens, sizes %d %d: %s\n", name, pyllm_op_name(test.op),
+                   pyllm_type_name(test.type), test.tokens, test.sizes[0], test.sizes[1],
+                   close ? "the bits depend on the batch or the layout" : "wrong");
         free(together);
         free(alone);
         pyllm_backend_free(backend);
@@ -210,7 +213,11 @@ int main(int argument_count, char **arguments) {
     const int attentions[][4] = {{2, 2, 16, 0}, {6, 2, 21, 0}, {7, 1, 64, 0}, {2, 1, 8, 70}};
     for (int index = 0; index < 2 * COUNT(attentions); index++) {
         const int *sizes = attentions[index / 2];
-        check((struct test){attention, PYLLM_OP_ATTENTION, types[index % 2], sizes[2] < 20 ? 330 : 75, {sizes[0], sizes[1], sizes[2], sizes[3]}});
+        check((struct test){attention,
+                            PYLLM_OP_ATTENTION,
+                            types[index % 2],
+                            sizes[2] < 20 ? 330 : 75,
+                            {sizes[0], sizes[1], sizes[2], sizes[3]}});
     }
     for (int index = 0; index < 4; index++)
         check((struct test){rope, PYLLM_OP_ROPE, PYLLM_F32, 9, {index < 2 ? 16 : 19, index % 2}});

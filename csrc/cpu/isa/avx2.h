@@ -3,7 +3,7 @@
 
 #include "cpu/isa/x86_256.h"
 
-INLINE int dot_capacity(int bits) { return bits < 8 ? 128 >> bits : 1; }
+INLINE int dot_capacity(int bits) { return 256 >> bits; }
 
 INLINE words dot_start(words codes, const char *run, int quad) {
     return (words)_mm256_maddubs_epi16((__m256i)codes, (__m256i)splat_word(run + 4 * quad));

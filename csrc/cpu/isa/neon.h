@@ -28,7 +28,9 @@ INLINE void store_first(float *target, reals values, int count) {
 INLINE reals low_half(words halves) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(halves))); }
 INLINE reals high_half(words halves) { return vcvt_f32_f16(vreinterpret_f16_u16(vshrn_n_u32(halves, 16))); }
 INLINE reals load_halves(const void *source) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(source))); }
-INLINE void store_halves(uint16_t *target, reals values) { vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(values))); }
+INLINE void store_halves(uint16_t *target, reals values) {
+    vst1_u16(target, vreinterpret_u16_f16(vcvt_f16_f32(values)));
+}
 
 INLINE void store_bytes(int8_t *target, integers values) {
     int16x4_t narrow = vmovn_s32(values);

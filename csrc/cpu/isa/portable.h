@@ -13,7 +13,7 @@ typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
 #define EACH_LANE(lane, count) for (int lane = 0; lane < (count); lane++)
 
 /* Has a vector computed here and now, in a register. Left alone, compilers reorder long chains of sums and reload
- * operands, and the inner loops lose a fifth of their speed. */
+ * operands, and the inner loops run out of registers. */
 #if defined(__x86_64__)
 #define PIN(vector) __asm__ volatile("" : "+x"(vector))
 #elif defined(__aarch64__)
@@ -30,7 +30,7 @@ INLINE reals maximum(reals a, reals b) { return (reals)(((integers)a & (a > b)) 
 INLINE reals minimum(reals a, reals b) { return (reals)(((integers)a & (a < b)) | ((integers)b & ~(a < b))); }
 INLINE integers maximum_integers(integers a, integers b) { return (a & (a > b)) | (b & ~(a > b)); }
 
-/* The first `count` lanes. The other lanes load as zeros, and their memory is not touched. */
+/* The first `count` lanes, at least one and not all. The other lanes load as zeros, and their memory is not touched. */
 INLINE reals load_first(const float *source, int count) {
     reals result = {0};
     EACH_LANE(lane, count) { result[lane] = source[lane]; }
@@ -91,8 +91,8 @@ INLINE integers pair_dot(integers total, words a, words b) {
  * takes the same activations: quad number `quad`, a constant, of the eight at `run`.
  *
  * The form of a partial sum is the instruction set's own: here, two 16-bit sums. It holds dot_capacity(bits) quads of
- * such codes without overflow, a power of two. 8-bit codes come with paired activations. */
-INLINE int dot_capacity(int bits) { return bits < 8 ? 128 >> bits : 1; }
+ * such codes without overflow, a power of two. That relies on how activations are rounded (quant/format.h). */
+INLINE int dot_capacity(int bits) { return 256 >> bits; }
 
 INLINE words dot_start(words codes, const char *run, int quad) {
     words activations = splat_word(run + 4 * quad);

@@ -1,4 +1,5 @@
-/* The rest of the dot products, for instruction sets whose dot_continue() adds into 32 bits. No block can fill those. */
+/* The rest of the dot products, for instruction sets whose dot_continue() adds into 32 bits. No block can fill those.
+ */
 #pragma once
 
 INLINE int dot_capacity(UNUSED int bits) { return 64; }

@@ -7,7 +7,7 @@
 #include "cpu/kernels/attention_tile.h"
 
 enum {
-    SPAN = 4 * PAGE_TOKENS,
+    SPAN = 256,
     BLOCK_QUERIES = 48,        /* that share each span of a key head while it is in the cache */
     TASKS_PER_THREAD = 4,      /* with fewer, spans become tasks of their own */
     PARTIALS_BYTES = 16 << 20, /* for the results of those tasks; untouched memory costs nothing */
@@ -152,7 +152,7 @@ static void attend_span(const struct job *job, int first_query, int rows, int64_
                                              .right = keys + start % PAGE_TOKENS * layer->key_size * element,
                                              .step_stride = GROUP,
                                              .group_stride = GROUP * layer->key_size,
-                                             .upcoming = upcoming - keys,
+                                             .upcoming = upcoming,
                                              .steps = layer->key_size,
                                              .groups = (stop - start) / GROUP,
                                              .result = job->scores + start,
@@ -172,7 +172,7 @@ static void attend_span(const struct job *job, int first_query, int rows, int64_
                                              .right = values + start % PAGE_TOKENS * value_stride(layer) * element,
                                              .step_stride = value_stride(layer),
                                              .group_stride = GROUP,
-                                             .upcoming = upcoming - values,
+                                             .upcoming = upcoming,
                                              .steps = stop - start,
                                              .groups = value_stride(layer) / GROUP,
                                              .result = partial_at(job, partials, 0)->sums,

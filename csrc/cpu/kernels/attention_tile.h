@@ -16,7 +16,7 @@ struct tile_product {
     int64_t left_stride;
     const char *right;
     int64_t step_stride, group_stride; /* in elements */
-    ptrdiff_t upcoming;                /* from `right` to the memory that the next product reads */
+    const char *upcoming;              /* what the next product reads, which is as large */
     int steps, groups;
     float *result;
     int64_t result_stride;
@@ -40,15 +40,28 @@ INLINE void multiply_groups(pyllm_type type, int rows, int groups, const struct 
         sums[row][vector] =
             product->accumulate ? load(result + row * product->result_stride + vector * LANES) : splat(0);
     }
-    for (int64_t step = 0; step < product->steps; step++, right += step_bytes) {
-        EACH_TILE_SUM(row, vector, rows, vectors) {
+    const float *left[TILE_ROWS];
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        left[row] = product->left + row * product->left_stride;
+        __asm__("" : "+r"(left[row])); /* a register each, not a chain of additions in the loop */
+    }
+    /* Prefetching in the order of the addresses, not of the reads, lets the hardware's prefetcher join in. */
+    const int bytes_per_step = groups * GROUP * element;
+    const char *upcoming = product->upcoming + (int64_t)first_group * product->steps * GROUP * element;
+
+    for (int64_t step = 0, steps = product->steps; step < steps;
+         step++, right += step_bytes, upcoming += bytes_per_step) {
+        prefetch_lines(upcoming, bytes_per_step);
+        /* The shorter side of the tile stays in registers, and the longer passes through one. */
+        UNROLLED
+        for (int index = 0; index < rows * vectors; index++) {
+            int row = rows > vectors ? index / vectors : index % rows,
+                vector = rows > vectors ? index % vectors : index / rows;
             const char *source =
                 right + vector / GROUP_VECTORS * group_bytes + vector % GROUP_VECTORS * LANES * element;
-            if (row == 0 && vector % GROUP_VECTORS == 0)
-                __builtin_prefetch(source + product->upcoming);
             reals cached = type == PYLLM_F16 ? load_halves(source) : load((const float *)source);
-            sums[row][vector] =
-                multiply_add(splat(product->left[row * product->left_stride + step]), cached, sums[row][vector]);
+            sums[row][vector] = multiply_add(splat(left[row][step]), cached, sums[row][vector]);
         }
     }
     EACH_TILE_SUM(row, vector, rows, vectors) {

@@ -17,8 +17,10 @@ row_function ISA(rope_table), ISA(rope), ISA(cache_write);
 void ISA(resolve_matmul)(struct kernel *kernel, int64_t max_rows);
 void ISA(resolve_attention)(struct kernel *kernel, int64_t max_rows);
 
-/* Writes `columns` columns of a panel from `height` rows that are `row_stride` bytes apart. */
-void ISA(interleave)(pyllm_type type, const char *rows, size_t row_stride, int height, int64_t columns, char *panel);
+/* Writes `columns` columns of a panel from `height` rows that are `row_stride` bytes apart, and prefetches as
+ * many bytes from `upcoming` on. */
+void ISA(interleave)(pyllm_type type, const char *rows, size_t row_stride, int height, int64_t columns, char *panel,
+                     const char *upcoming);
 
 int64_t ISA(probe_products)(pyllm_type type);
 void ISA(probe_reads)(const char *data, size_t bytes, bool several_streams);

@@ -1,21 +1,16 @@
 /* Splits a product, with one matrix or with chosen experts, into tasks and pieces for the loops of product.h. */
 #include <stdalign.h>
-#ifndef PF
-#define PF 2048
-#endif
-#ifndef IPC
-#define IPC 1024
-#endif
 
 #include "cpu/kernels/product.h"
 
 enum {
     /* Enough tokens to make unpacking a small cost, and few enough for their activations to stay in level 2. */
     BATCH_TOKENS = 128,
-    /* A task of this many weights times tokens takes microseconds, against tens of nanoseconds to claim it. */
-    TASK_PRODUCTS = 1 << 16,
+    /* A task of this many weights times tokens takes a microsecond or more, far longer than claiming it. */
+    TASK_PRODUCTS = 1 << 15,
     /* For one token: about what memory delivers in the time of a few misses. */
-    PREFETCH_BYTES = PF,
+    PREFETCH_BYTES = 2 << 10,
+    FEW_TOKENS = 4,
 };
 
 /* Consecutive product rows that use one matrix. */
@@ -28,7 +23,7 @@ struct batch {
 struct work {
     struct product_kernels kernels;
     int piece_columns;
-    size_t row_bytes, panel_bytes, piece_bytes, piece_input_bytes;
+    size_t row_bytes, panel_bytes, piece_bytes, piece_input_bytes, prefetch_bytes;
     int64_t panels_per_task, tasks_per_batch;
     struct product_row *rows;
     struct batch batches[]; /* then the rows, and then a count for each matrix */
@@ -75,6 +70,21 @@ static bool sort_rows(const pyllm_tensor *node, const struct step *step, struct 
     return true;
 }
 
+static void choose_pieces(struct work *work, const pyllm_weight *weight, int64_t tokens) {
+    pyllm_type type = weight->layout.type;
+    /* Where a piece is rearranged for just a few tokens, short pieces let that overlap the products and the reads. The
+     * bits of quantized products do not depend on the length. */
+    bool is_rearranged = tokens > 1 || !weight->panel_height;
+    bool is_short = is_quantized(type) && is_rearranged && tokens <= FEW_TOKENS;
+    work->piece_columns = is_short ? LARGEST_BLOCK : work->kernels.piece_columns;
+    work->row_bytes = pyllm_row_bytes(type, weight->columns);
+    work->panel_bytes = panel_bytes(type, weight->columns, PANEL_HEIGHT);
+    work->piece_bytes = panel_bytes(type, work->piece_columns, PANEL_HEIGHT);
+    work->piece_input_bytes = pyllm_row_bytes(activation_type(type), work->piece_columns);
+    /* Q6_K has its scales at the end of a block, so its reads run a whole block ahead. */
+    work->prefetch_bytes = PREFETCH_BYTES + (type == PYLLM_Q6_K ? panel_bytes(type, LARGEST_BLOCK, PANEL_HEIGHT) : 0);
+}
+
 static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED int threads) {
     const pyllm_tensor *node = kernel->node;
     const pyllm_weight *weight = node->inputs[0]->weight;
@@ -82,12 +92,6 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED in
     int64_t vectors = row_count(node, step) * row_vectors(node);
     struct work *work = kernel->workspace;
     work->kernels = is_quantized(type) ? ISA(quantized_products)(type) : ISA(float_products)(type);
-    work->piece_columns = work->kernels.piece_columns;
-    if (!weight->panel_height && vectors==1 && is_quantized(type)) work->piece_columns = IPC;
-    work->row_bytes = pyllm_row_bytes(type, weight->columns);
-    work->panel_bytes = panel_bytes(type, weight->columns, PANEL_HEIGHT);
-    work->piece_bytes = panel_bytes(type, work->piece_columns, PANEL_HEIGHT);
-    work->piece_input_bytes = pyllm_row_bytes(activation_type(type), work->piece_columns);
     work->rows = (struct product_row *)(work->batches + most_batches(weight, vectors));
     int64_t *ends = (int64_t *)(work->rows + vectors);
     if (!sort_rows(node, step, work->rows, ends)) {
@@ -103,6 +107,7 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED in
             work->batches[batch_count] = (struct batch){matrix, first, smaller(smaller(share, BATCH_TOKENS), left)};
         }
     }
+    choose_pieces(work, weight, vectors / batch_count);
     work->panels_per_task = divide_up(TASK_PRODUCTS, PANEL_HEIGHT * weight->columns * (vectors / batch_count));
     work->tasks_per_batch = divide_up(panels_per_matrix(weight, PANEL_HEIGHT), work->panels_per_task);
     return batch_count * work->tasks_per_batch;
@@ -124,15 +129,18 @@ static void multiply_panel(const struct work *work, const pyllm_weight *weight, 
         const char *panel = start + index * work->piece_bytes;
         size_t bytes = smaller(work->piece_bytes, work->panel_bytes - index * work->piece_bytes);
         /* In place, a piece is spread over all the rows, so the whole of the next panel has to be on its way. */
-        size_t distance = !weight->panel_height ? work->panel_bytes : count > 1 ? work->piece_bytes : PREFETCH_BYTES;
+        size_t distance =
+            !weight->panel_height ? work->panel_bytes : work->prefetch_bytes + (count > 1) * work->piece_bytes;
         struct piece piece = {.columns = smaller(work->piece_columns, weight->columns - column),
                               .input_offset = index * work->piece_input_bytes,
                               .output_offset = output_offset,
                               .upcoming = panel + distance,
                               .is_first = index == 0};
         if (!weight->panel_height) {
-            ISA(interleave)(weight->layout.type, start + index * work->piece_bytes / PANEL_HEIGHT, work->row_bytes, height, piece.columns, scratch->interleaved);
+            ISA(interleave)(weight->layout.type, start + index * work->piece_bytes / PANEL_HEIGHT, work->row_bytes,
+                            height, piece.columns, scratch->interleaved, piece.upcoming);
             panel = scratch->interleaved;
+            piece.upcoming += bytes / 2; /* so that the products keep requests in flight too */
         }
         if (count == 1) {
             kernels->multiply_one(panel, &piece, rows);

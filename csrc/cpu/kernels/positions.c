@@ -15,11 +15,9 @@ void ISA(rope_table)(const pyllm_tensor *node, struct row row) {
 
 static void rotate_neighbours(const float *x, const float *table, int pairs, int heads, int size, float *result) {
     EACH_VECTOR(i, lanes, 2 * pairs) {
-        reals cosines = {0}, sines = {0};
-        for (int lane = 0; lane < lanes; lane++) {
-            cosines[lane] = table[(i + lane) / 2];
-            sines[lane] = table[pairs + (i + lane) / 2];
-        }
+        reals cosines = load_first(table + i / 2, lanes / 2), sines = load_first(table + pairs + i / 2, lanes / 2);
+        cosines = shuffle(cosines, cosines, lane_numbers() >> 1);
+        sines = shuffle(sines, sines, lane_numbers() >> 1);
         sines = choose((lane_numbers() & 1) == 0, -sines, sines);
         for (int at = i; at < heads * size; at += size) {
             reals own = load_lanes(x + at, lanes), partner = swap_lanes(own, 1);

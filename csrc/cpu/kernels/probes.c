@@ -21,9 +21,9 @@ INLINE int64_t multiply_codes(int bits) {
     static const char activations[32] = {1, 2, 3, 4};
     const int capacity = dot_capacity(bits);
     words sums[CHAINS] = {0}, codes = {0};
-    for (int round = 0; round < ROUNDS; round++) {
+    for (int round = 0; round < 2 * ROUNDS; round++) {
         UNROLLED
-        for (int turn = 0; turn < 8 * CHAINS; turn++) {
+        for (int turn = 0; turn < 4 * CHAINS; turn++) {
             words *sum = &sums[turn % CHAINS];
             PIN(codes);
             if (capacity > 1)
@@ -37,7 +37,9 @@ INLINE int64_t multiply_codes(int bits) {
 }
 
 int64_t ISA(probe_products)(pyllm_type type) {
-    return !is_quantized(type) ? multiply_floats() : format_of(type).code_bits < 8 ? multiply_codes(4) : multiply_codes(8);
+    return !is_quantized(type)             ? multiply_floats()
+           : format_of(type).code_bits < 8 ? multiply_codes(4)
+                                           : multiply_codes(8);
 }
 
 /* Some processors read fastest from one stream, and others from several distant ones. */
@@ -45,7 +47,7 @@ void ISA(probe_reads)(const char *data, size_t bytes, bool several_streams) {
     size_t length = bytes / (several_streams ? STREAMS : 1) / CACHE_LINE * CACHE_LINE;
     for (size_t offset = 0; offset < length; offset += CACHE_LINE) {
         for (const char *line = data + offset; line + CACHE_LINE <= data + bytes; line += length) {
-            __builtin_prefetch(line + PREFETCH_BYTES);
+            prefetch_lines(line + PREFETCH_BYTES, CACHE_LINE);
             words loaded = load_words(line);
             PIN(loaded);
         }

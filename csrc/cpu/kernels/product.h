@@ -17,7 +17,7 @@ struct piece {
     int columns;
     size_t input_offset;   /* in bytes */
     int64_t output_offset; /* the panel's first row */
-    const char *upcoming; /* as many bytes as the piece has, to prefetch */
+    const char *upcoming;  /* as many bytes as the piece has, to prefetch */
     bool is_first;         /* the sums start at zero */
 };
 
@@ -46,17 +46,11 @@ struct product_kernels ISA(quantized_products)(pyllm_type type);
 
 enum { PIECE_BYTES = 16 << 10 }; /* of unpacked codes or floats */
 
-INLINE void prefetch_lines(const char *start, int bytes) {
-    UNROLLED
-    for (int offset = 0; offset < bytes; offset += CACHE_LINE)
-        __builtin_prefetch(start + offset);
-}
-
 INLINE void advance(struct lookahead *lookahead) {
     if (lookahead->next >= lookahead->end)
         return;
     for (int line = 0; line < lookahead->lines_per_step; line++, lookahead->next += CACHE_LINE)
-        __builtin_prefetch(lookahead->next, 0, 2);
+        prefetch_lines(lookahead->next, CACHE_LINE);
 }
 
 INLINE reals load_sum(const struct piece *piece, const struct product_row *row, int vector) {

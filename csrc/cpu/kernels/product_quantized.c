@@ -45,7 +45,8 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
     bool recenter = DOT_TAKES_SIGNED_CODES && format_of(type).code_bits == 8;
     switch (field) {
     case FACTOR: return (words)unpack_factor(type, view);
-    case OFFSET: return (words)(unpack_offset(type, view) + (recenter ? 128 * unpack_factor(type, view) : splat(-0.0f)));
+    case OFFSET:
+        return (words)(unpack_offset(type, view) + (recenter ? 128 * unpack_factor(type, view) : splat(-0.0f)));
     case SCALE: return dot_scale(unpack_scales(type, view, index / 4), index % 4);
     case MINIMUM_PAIR: return pair_of_bytes(unpack_minimums(type, view, index / 2), index % 2 * 2, index % 2 * 2 + 1);
     default: return unpack_codes(type, view, index) ^ EACH_BYTE(recenter ? 0x80 : 0);
@@ -60,8 +61,8 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
 
 /* Sums `count` quads of a run, whose activations are at `offset` in each of `x`, into `partials`. If there are
  * `totals`, adds to those at once, which frees the registers. */
-INLINE void sum_quads(struct block block, int run, int first_quad, int count, int tokens, const char *const x[], size_t offset,
-                      words partials[][PANEL_VECTORS], integers totals[][PANEL_VECTORS]) {
+INLINE void sum_quads(struct block block, int run, int first_quad, int count, int tokens, const char *const x[],
+                      size_t offset, words partials[][PANEL_VECTORS], integers totals[][PANEL_VECTORS]) {
     UNROLLED
     for (int quad = 0; quad < count; quad++) {
         words codes[PANEL_VECTORS];
@@ -110,7 +111,8 @@ INLINE void multiply_run(struct block block, int run, int tokens, const char *co
     for (int quad = 0; quad < RUN / 4; quad += chain) {
         int group = run * (RUN / format.group_size) + 4 * quad / format.group_size;
         words partials[TILE_TOKENS][PANEL_VECTORS];
-        sum_quads(block, run, quad, chain, tokens, x, offset + offsetof(struct activation_256, codes) + run * RUN, partials, NULL);
+        sum_quads(block, run, quad, chain, tokens, x, offset + offsetof(struct activation_256, codes) + run * RUN,
+                  partials, NULL);
         EACH_SUM(token, vector, tokens) {
             totals[token][vector] =
                 dot_finish(totals[token][vector], partials[token][vector], read_field(block, SCALE, group, vector));

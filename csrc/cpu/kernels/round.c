@@ -3,14 +3,13 @@
 #include "quant/half.h"
 
 /* Writes the codes and the sums of each `group` of them, and returns the factor. */
-INLINE float round_block(const float *x, int size, int group, bool paired, int8_t *codes, int16_t *sums) {
+INLINE float round_block(const float *x, int size, int group, int8_t *codes, int16_t *sums) {
     integers largest = {0};
     UNROLLED
     for (int i = 0; i < size; i += LANES) {
         reals values = load(x + i), pairs = values + swap_lanes(values, 1);
         largest = maximum_integers(largest, (integers)values & 0x7fffffff);
-        if (paired)
-            largest = maximum_integers(largest, (integers)pairs & 0x7fffffff);
+        largest = maximum_integers(largest, (integers)pairs & 0x7fffffff);
     }
     float magnitude = float_from_bits(largest_integer_lane(largest));
     /* If the block is not finite, nor is its factor, and the codes do not matter. */
@@ -31,16 +30,16 @@ INLINE float round_block(const float *x, int size, int group, bool paired, int8_
 
 void ISA(round)(const pyllm_tensor *node, struct row row) {
     const float *x = input_row(node, 0, row), *end = x + row_elements(node);
-    if (node->layout.type != PYLLM_A8_256) {
+    if (node->layout.type == PYLLM_A8_32) {
         for (struct activation_32 *block = result_row(node, row); x < end; x += 32, block++) {
             int16_t sum;
-            block->factor = round_block(x, 32, 32, node->layout.type == PYLLM_A8_32_PAIRED, block->codes, &sum);
+            block->factor = round_block(x, 32, 32, block->codes, &sum);
             block->sum = block->factor * sum;
         }
         return;
     }
     for (struct activation_256 *block = result_row(node, row); x < end; x += 256, block++) {
-        block->factor = round_block(x, 256, 16, false, block->codes, block->sums_of_16);
+        block->factor = round_block(x, 256, 16, block->codes, block->sums_of_16);
         for (int group = 0; group < 8; group++)
             block->sums_of_32[group] = block->sums_of_16[2 * group] + block->sums_of_16[2 * group + 1];
     }

@@ -30,7 +30,8 @@ static void resolve(struct kernel *kernel, int64_t max_rows) {
 
 static void interleave(const pyllm_weight *weight, const char *rows, int height, char *panel) {
     pyllm_type type = weight->layout.type;
-    ISA(interleave)(type, rows, pyllm_row_bytes(type, weight->columns), height, weight->columns, panel);
+    size_t stride = pyllm_row_bytes(type, weight->columns);
+    ISA(interleave)(type, rows, stride, height, weight->columns, panel, rows + height * stride);
 }
 
 const struct instruction_set ISA(kernels) = {PANEL_HEIGHT, resolve, interleave, ISA(probe_products), ISA(probe_reads)};

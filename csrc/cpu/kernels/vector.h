@@ -42,6 +42,13 @@ INLINE void store_lanes(float *target, reals values, int lanes) {
         store_first(target, values, lanes);
 }
 
+/* Into level 2, which can have more requests outstanding than level 1. */
+INLINE void prefetch_lines(const char *start, int bytes) {
+    UNROLLED
+    for (int offset = 0; offset < bytes; offset += CACHE_LINE)
+        __builtin_prefetch(start + offset, 0, 2);
+}
+
 INLINE reals to_reals(integers values) { return __builtin_convertvector(values, reals); }
 
 INLINE integers lane_numbers(void) {
@@ -75,14 +82,14 @@ INLINE reals swap_lanes(reals values, int distance) { return shuffle(values, val
 INLINE reals alternate_lanes(reals a, reals b, int first) { return shuffle(a, b, 2 * lane_numbers() + first); }
 
 /* Defines a function that combines all lanes, in a fixed order. */
-#define DEFINE_REDUCTION(name, vector, scalar, combination)             \
-    INLINE scalar name(vector a) {                                      \
-        UNROLLED                                                        \
-        for (int level = 1; level <= __builtin_ctz(LANES); level++) {   \
-            vector b = (vector)swap_lanes((reals)a, LANES >> level); \
-            a = combination;                                            \
-        }                                                               \
-        return a[0];                                                    \
+#define DEFINE_REDUCTION(name, vector, scalar, combination)           \
+    INLINE scalar name(vector a) {                                    \
+        UNROLLED                                                      \
+        for (int level = 1; level <= __builtin_ctz(LANES); level++) { \
+            vector b = (vector)swap_lanes((reals)a, LANES >> level);  \
+            a = combination;                                          \
+        }                                                             \
+        return a[0];                                                  \
     }
 
 DEFINE_REDUCTION(sum_lanes, reals, float, a + b)
