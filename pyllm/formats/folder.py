@@ -18,7 +18,7 @@ from pyllm.formats.table import HuggingFaceTable
 def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) -> Checkpoint:
     """Opens a folder of config.json and safetensors files through its family's table. It has no tokenizer keys."""
     folder = Path(folder)
-    config = _checked_config(folder, table)
+    config = checked_config(folder, table)
     settings = table.settings(config)
     derived = {name: settings.pop(name) for name in list(settings) if isinstance(settings[name], StoredTensor)}
 
@@ -38,7 +38,8 @@ def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) 
     return Checkpoint(folder, "safetensors", metadata, tensors, sum(path.stat().st_size for path in paths))
 
 
-def _checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
+def checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
+    """A folder's config.json with its defaults, unless it asks for something that the family cannot do."""
     path, given = folder / "config.json", read_config(folder)
     model_type = given["model_type"]
     if model_type not in table.model_types:

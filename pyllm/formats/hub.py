@@ -3,14 +3,15 @@
 import glob
 import logging
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from pyllm.errors import ModelFileError
 from pyllm.formats.gguf import SPLIT_SUFFIX, part_names
 from pyllm.formats.safetensors import INDEX_NAME, SINGLE_NAME, weight_names
 
-DEFAULT_TAGS = ["Q4_K_M", "Q4_K_S", "Q4_K", "IQ4_XS", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "MXFP4", "BF16", "F16", "F32"]
+# Only types that have kernels: any other would be downloaded and then refused.
+DEFAULT_TAGS = ["Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "BF16", "F16", "F32"]
 
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
@@ -19,7 +20,7 @@ _DESCRIPTION = re.compile(
 _TAG = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?fp?(16|32)|(mx|nv)fp4\w*)(?=[-.])", re.IGNORECASE)
 
 
-def download(name: str, tag: str | None, *, weights: bool) -> Path:
+def download(name: str, tag: str | None, *, weights: bool, check: Callable[[Path], object] | None = None) -> Path:
     """The cached folder or GGUF file of the repository `name`, after fetching what it lacks."""
     repository = _Repository(name)
     files = repository.files
@@ -33,6 +34,8 @@ def download(name: str, tag: str | None, *, weights: bool) -> Path:
             wanted += weight_names(files, lambda: repository.fetch([INDEX_NAME]) / INDEX_NAME, repr(name))
         if not wanted or (weights and "config.json" not in wanted):
             raise ModelFileError(f"{name!r} holds no model: it has neither a config.json nor a .gguf file")
+        if check:
+            check(repository.fetch(["config.json"]))
         return repository.fetch(wanted)
     except ModelFileError as error:
         if repository.failure:

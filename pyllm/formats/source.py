@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from pyllm.errors import ArgumentError, ModelFileError
@@ -12,10 +13,11 @@ _HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<repo>\w[\w.-]*)(:(?P<tag>.+))?
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
-def resolve(source: StrPath, *, weights: bool = True) -> Path:
+def resolve(source: StrPath, *, weights: bool = True, check: Callable[[Path], object] | None = None) -> Path:
     """The GGUF file or Hugging Face folder that `source` stands for, downloaded if need be.
 
     `source` is a path, "org/repo" or "org/repo:Q4_K_M". With `weights=False`, only what a tokenizer needs is fetched.
+    `check` gets a hub folder as soon as it has its config.json, and can raise to spare the download of the weights.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(name, str) or not name:
@@ -34,7 +36,7 @@ def resolve(source: StrPath, *, weights: bool = True) -> Path:
     except OSError as error:
         raise ModelFileError(f"cannot read {quoted(path)}: {error.strerror}") from None
     if match:
-        return hub.download(f"{match['owner']}/{match['repo']}", match["tag"], weights=weights)
+        return hub.download(f"{match['owner']}/{match['repo']}", match["tag"], weights=weights, check=check)
     is_bare_or_url = "://" in name or ("/" not in name and not name.lower().endswith(_FILE_SUFFIXES))
     hint = "; a model on the hub is named 'org/repo' or 'org/repo:Q4_K_M'" if is_bare_or_url else ""
     raise ModelFileError(f"file not found: {quoted(name if is_bare_or_url else path)}{hint}")

@@ -1,6 +1,8 @@
-"""Rules that turn a Hugging Face tensor into GGUF's tensors. They check shapes at once, and move data lazily."""
+"""Rules that turn stored tensors into GGUF's current ones. They check shapes at once, and move data lazily."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +16,8 @@ from pyllm.formats.tensor_types import BF16, F16, F32
 
 Rule = Callable[[StoredTensor, Metadata], dict[str, StoredTensor]]
 """From a tensor and the GGUF hyperparameters (such as "block_count") to tensors by their new names."""
+
+_SINGLE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(0|[1-9]\d{0,8})\.weight", re.ASCII)
 
 
 def interleaved(name: str) -> Rule:
@@ -82,6 +86,21 @@ def stacked(name: str, parts: Sequence[StoredTensor]) -> StoredTensor:
             part.release()
 
     return StoredTensor(name, first.type, (len(parts), *first.shape), load, release)
+
+
+def with_stacked_experts(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Early GGUF files of Mixtral hold each expert by itself, as "blk.0.ffn_up.7.weight"."""
+    result = dict(tensors)
+    stacks: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
+    for name in tensors:
+        if (match := _SINGLE_EXPERT.fullmatch(name)) and f"{match[1]}_exps.weight" not in tensors:
+            stacks[match[1]][int(match[2])] = result.pop(name)
+    for stem, experts in stacks.items():
+        if gaps := set(range(len(experts))) - experts.keys():
+            raise ModelFileError(f"the model lacks the tensor '{stem}.{min(gaps)}.weight'")
+        name = f"{stem}_exps.weight"
+        result[name] = stacked(name, [experts[number] for number in sorted(experts)])
+    return result
 
 
 def _misshapen(tensor: StoredTensor, problem: str) -> ModelFileError:

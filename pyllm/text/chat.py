@@ -134,7 +134,7 @@ def _choose_template(templates: Mapping[str, str], requested: str | None, has_to
     if templates.keys() - {"default"}:
         raise TemplateError(f"the model has no default chat template; name one with chat_template= ({names})")
     raise TemplateError(
-        "the model has no chat template; give its Jinja source with chat_template=, "
+        "the model has no chat template; give its Jinja source with chat_template= or --chat-template, "
         "or complete plain text with generate() or --raw"
     )
 

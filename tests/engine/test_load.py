@@ -100,6 +100,21 @@ def test_quantize_gives_the_bits_of_a_file_with_those_types(write, kind):
     assert_array_equal(logits(pyllm.load(path, kind)), logits(pyllm.load(write(experts=4, tensors=tensors))))
 
 
+@pytest.mark.parametrize("options", [{}, {"mmap": False}, {"repack": False}])
+def test_experts_stored_one_by_one_give_the_same_bits(write, options):
+    path, tensors = write(experts=4, types="Q8_0"), {}
+    for tensor in gguf.GGUFReader(path).tensors:
+        if "_exps" in tensor.name:
+            tensors[tensor.name] = None
+            for number, expert in enumerate(tensor.data):
+                tensors[tensor.name.replace("_exps", f".{number}")] = expert, "Q8_0"
+    early = write(experts=4, types="Q8_0", tensors=tensors)
+    assert_array_equal(logits(pyllm.load(early, **options)), logits(pyllm.load(path)))
+    del tensors["blk.1.ffn_up.2.weight"]
+    with pytest.raises(ModelFileError, match=r"lacks the tensor 'blk\.1\.ffn_up\.2\.weight'"):
+        pyllm.load(write(experts=4, types="Q8_0", tensors=tensors), **options)
+
+
 def test_quantize_refuses_to_round_twice_and_says_what_it_leaves(write):
     with pytest.raises(ArgumentError, match="is Q8_0"):
         pyllm.load(write(types="Q8_0"), quantize="q4_0")

@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants, errors
 
+import pyllm
 from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllm.formats import BF16, open_folder, resolve
 from pyllm.models.llama import LLAMA
@@ -33,6 +34,7 @@ class FakeHub:
         self.cache = cache / "models--org--repo"
         self.files, self.fetched, self.commit = [], [], "first"
         self.listing_error = self.download_error = None
+        self.config = {}
 
     def model_info(self, name, **options):
         if self.listing_error:
@@ -45,7 +47,7 @@ class FakeHub:
         snapshot = self.cache / "snapshots" / self.commit
         for pattern in allow_patterns:
             for file in fnmatch.filter(self.files, pattern):
-                create(snapshot / file, json.dumps({"weight_map": dict(enumerate(SHARDS))}))
+                create(snapshot / file, json.dumps({"weight_map": dict(enumerate(SHARDS)), **self.config}))
                 self.fetched.append(file)
         create(self.cache / "refs" / "main", self.commit)
         return str(snapshot)
@@ -125,6 +127,25 @@ def test_tags(hub, tag, files):
     hub.files = QUANTIZED
     assert resolve("org/repo" + tag) == hub.cache / "snapshots" / "first" / files[0]
     assert hub.fetched == files
+
+
+def test_the_default_file_is_one_that_can_run(hub):
+    hub.files = ["m-IQ4_XS.gguf", "m-MXFP4.gguf", "m-F16.gguf"]
+    assert resolve("org/repo").name == "m-F16.gguf"
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"model_type": "novel"}, "'novel' is not supported"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "awq"}}, "'awq'"),
+    ],
+)
+def test_an_unusable_model_is_refused_before_its_weights_are_fetched(hub, config, cause):
+    hub.files, hub.config = FOLDER, config
+    with pytest.raises(UnsupportedError, match=cause):
+        pyllm.load("org/repo")
+    assert not set(SHARDS) & set(hub.fetched)
 
 
 def test_a_vocabulary_needs_only_the_first_part(hub):
