@@ -73,7 +73,8 @@ class Template:
         source = self.chat_template
         # Unlike Path.exists, this does not raise for source that is too long to be a file's name.
         if source and (os.path.exists(source) or source.endswith((".jinja", ".j2"))):  # noqa: PTH110
-            source = read_file(Path(source))
+            # Jinja drops a final newline, as reading does. Only one of them may go.
+            source = read_file(Path(source)) + "\n"
         variables = {key: _value(text) for key, text in pairs("--template-arg", self.template_arg).items()}
         return {"chat_template": source, "template_args": variables}
 

@@ -53,8 +53,8 @@ def time_kernels(backend: ops.Backend, workload: Workload) -> Iterator[Timing]:
         return Timing(kernel, kind.name, tokens, 2 * products / seconds, ceiling, size / seconds, read_ceiling)
 
     for kind in map(TensorType.named, _TYPES):
-        for tokens, *measured in _matmul(backend, workload, kind):
-            yield timing("matmul", kind, tokens, *measured)
+        for measured in _matmul(backend, workload, kind):
+            yield timing("matmul", kind, *measured)
     kind = TensorType.named("Q4_K")
     yield timing("experts", kind, workload.prompt, *_experts(backend, workload, kind))
     for tokens in (1, workload.prompt):
