@@ -8,6 +8,7 @@
 /* For templates: functions whose constant arguments must fold away. */
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 64")
+#define ROLLED _Pragma("GCC unroll 1")
 #define UNUSED __attribute__((unused))
 
 enum { CACHE_LINE = 64 };

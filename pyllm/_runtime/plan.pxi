@@ -14,6 +14,7 @@ cdef void *address(array, int flags=0) except? NULL:
 
 
 @cython.final
+@cython.internal
 cdef class Port:
     """The type and shape of a tensor that passes between NumPy and a plan."""
 
@@ -45,6 +46,7 @@ cdef class Port:
 
 
 @cython.final
+@cython.internal
 cdef class Call:
     """What the hooks share during one step."""
 

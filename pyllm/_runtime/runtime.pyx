@@ -1,4 +1,4 @@
-# cython: language_level=3, auto_pickle=False
+# cython: language_level=3, auto_pickle=False, autotestdict=False
 """The per-step path. _runtime.pyi describes its interface."""
 
 cimport cython

@@ -10,7 +10,7 @@ from pyllm.engine import arguments
 from pyllm.engine.loader import Progress, load_weights
 from pyllm.engine.model import Model
 from pyllm.engine.network import Network, open_checkpoint
-from pyllm.engine.options import ContextOptions, ContextSettings, default_backend, given
+from pyllm.engine.options import ContextSettings, DetailedOptions, default_backend, given
 from pyllm.errors import ArgumentError, ModelWarning, UnsupportedError
 from pyllm.text import load_tokenizer
 
@@ -19,20 +19,24 @@ def load(
     source: str | os.PathLike[str],
     quantize: str | None = None,
     device: str = "auto",
-    *,
+    threads: int | None = None,
+    n_ctx: int | None = None,
     exact: bool = True,
+    *,
     mmap: bool = True,
     repack: bool | None = None,
     check_tensors: bool = False,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
-    **options: Unpack[ContextOptions],
+    **options: Unpack[DetailedOptions],
 ) -> Model:
     """Load a .gguf file, a Hugging Face folder, "org/repo" or "org/repo:Q4_K_M".
 
     Args:
         quantize: "q8_0" or "q4_0", to round an unquantized model's matrices as they load.
         device: "auto" or "cpu".
+        threads: By default, one for each core that the process may use.
+        n_ctx: The most tokens in one sequence. By default, the length that the model was trained on.
         exact: False permits faster paths that round differently. No model has one, so the results are the same.
         mmap: False reads the weights into memory, so that the file is not needed afterwards.
         repack: False multiplies with weights where they lie in the file: slower, with the same results, and the system
@@ -40,7 +44,7 @@ def load(
         check_tensors: Refuse weights that hold a NaN or an infinity.
         overrides: Metadata values to replace or add, by GGUF key.
         progress: Called with the bytes done and the total as weights load. It can return False to cancel.
-        options: Those of `Model.context`, such as `n_ctx` and `threads`, as defaults and for `generate` and `chat`.
+        options: The other options of `Model.context`, as defaults and for `generate` and `chat`.
     """
     if isinstance(device, str) and device.lower().startswith("cuda"):
         raise UnsupportedError(f"device={device!r} needs a CUDA backend, and pyllm runs only on the CPU")
@@ -50,7 +54,7 @@ def load(
         arguments.flag(name, value)
     if repack is not None:
         arguments.flag("repack", repack)
-    defaults = given(options)
+    defaults = given({"threads": threads, "n_ctx": n_ctx, **options})
     backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)  # Fails before any download.
 
     checkpoint = open_checkpoint(source, mmap=mmap, overrides=overrides)

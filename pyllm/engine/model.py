@@ -95,7 +95,7 @@ class Model:
         prompts: Any = prompt if is_list else [prompt]
         encoded = [self._encode(each) if isinstance(each, str) else each for each in prompts]
         chunks = self._generator.stream(encoded, options, continues_text=True)
-        return chunks if stream else _completions(chunks, len(encoded), is_list)
+        return chunks if arguments.flag("stream", stream) else _completions(chunks, len(encoded), is_list)
 
     @overload
     def chat(
@@ -115,14 +115,14 @@ class Model:
         """Reply to messages such as `[{"role": "user", "content": "Hi"}]`. A list of conversations gives a list."""
         rest: dict[str, Any] = dict(options)
         for name in ("json_schema", "tools"):
-            if rest.pop(name, None) is not None:
+            if rest.pop(name, None) not in (None, [], ()):
                 raise UnsupportedError(f"{name} is not supported")
         template = {name: rest.pop(name) for name in _TEMPLATE_OPTIONS if name in rest}
         is_list = _is_list_of(messages, list | tuple)
         conversations: Any = messages if is_list else [messages]
         encoded = [encode_chat(self.tokenizer, conversation, **template) for conversation in conversations]
         chunks = self._generator.stream(encoded, rest, continues_text=bool(template.get("continue_final_message")))
-        return chunks if stream else _completions(chunks, len(encoded), is_list)
+        return chunks if arguments.flag("stream", stream) else _completions(chunks, len(encoded), is_list)
 
     def context(
         self,

@@ -12,14 +12,9 @@ from pyllm.errors import ArgumentError, ModelWarning
 from pyllm.formats import TensorType
 
 
-class ContextOptions(TypedDict, total=False):
-    """The keyword options of `Model.context`. Given to `load`, they are the defaults, and `generate` uses them too.
+class DetailedOptions(TypedDict, total=False):
+    """The options of a context that `load` takes only by keyword."""
 
-    None leaves an option as it was. docs/contexts.md describes each.
-    """
-
-    n_ctx: int | None
-    threads: int | None
     batch_size: int | None
     kv_type: str | None
     cache_bytes: int | None
@@ -31,6 +26,16 @@ class ContextOptions(TypedDict, total=False):
     yarn_attn_factor: float | None
     yarn_beta_fast: float | None
     yarn_beta_slow: float | None
+
+
+class ContextOptions(DetailedOptions, total=False):
+    """The keyword options of `Model.context`. Given to `load`, they are the defaults, and `generate` uses them too.
+
+    None leaves an option as it was. docs/contexts.md describes each.
+    """
+
+    n_ctx: int | None
+    threads: int | None
 
 
 _ROPE_KEYS = {

@@ -31,14 +31,17 @@ def resolve(source: StrPath, *, weights: bool = True, check: Callable[[Path], ob
             return path.parent if is_folder_member else path
         # A mistyped path must not turn into the download of a stranger's model.
         match = _HUB_NAME.fullmatch(name) if isinstance(source, str) else None
-        if match and not match["tag"] and (name.lower().endswith(_FILE_SUFFIXES) or Path(match["owner"]).is_dir()):
+        if match and not match["tag"] and name.lower().endswith(_FILE_SUFFIXES):
             match = None
+        is_shadowed = match and not match["tag"] and Path(match["owner"]).is_dir()
     except OSError as error:
         raise ModelFileError(f"cannot read {quoted(path)}: {error.strerror}") from None
-    if match:
+    if match and not is_shadowed:
         return hub.download(f"{match['owner']}/{match['repo']}", match["tag"], weights=weights, check=check)
     is_bare_or_url = "://" in name or ("/" not in name and not name.lower().endswith(_FILE_SUFFIXES))
     hint = "; a model on the hub is named 'org/repo' or 'org/repo:Q4_K_M'" if is_bare_or_url else ""
+    if is_shadowed:
+        hint = "; the hub was not asked, because a local folder has the name of the owner"
     raise ModelFileError(f"file not found: {quoted(name if is_bare_or_url else path)}{hint}")
 
 

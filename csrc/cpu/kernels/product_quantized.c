@@ -42,11 +42,13 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
 
     const char *start = block.data, *first_word = start + format_of(type).has_half * 2 * PANEL_HEIGHT;
     block_view view = {start + vector * 2 * LANES, first_word + vector * sizeof(words)};
+    /* Signed bytes hold narrower codes as they are, and 8-bit ones less 128. */
     bool recenter = DOT_TAKES_SIGNED_CODES && format_of(type).code_bits == 8;
     switch (field) {
     case FACTOR: return (words)unpack_factor(type, view);
     case OFFSET:
-        return (words)(unpack_offset(type, view) + (recenter ? 128 * unpack_factor(type, view) : splat(-0.0f)));
+        return (words)(recenter ? unpack_offset(type, view) + 128 * unpack_factor(type, view)
+                                : unpack_offset(type, view));
     case SCALE: return dot_scale(unpack_scales(type, view, index / 4), index % 4);
     case MINIMUM_PAIR: return pair_of_bytes(unpack_minimums(type, view, index / 2), index % 2 * 2, index % 2 * 2 + 1);
     default: return unpack_codes(type, view, index) ^ EACH_BYTE(recenter ? 0x80 : 0);
@@ -160,12 +162,14 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
             integers totals[TILE_TOKENS][PANEL_VECTORS];
             EACH_SUM(token, vector, tokens) { totals[token][vector] = (integers){0}; }
             if (block.is_unpacked) {
-                _Pragma("GCC unroll 1") for (int run = 0; run < runs; run++) {
+                ROLLED
+                for (int run = 0; run < runs; run++) {
                     advance(lookahead);
                     multiply_run(block, run, tokens, x, offset, totals);
                 }
             } else {
-                UNROLLED /* unpacking needs constant positions */
+                /* Unpacking needs constant positions. */
+                UNROLLED
                 for (int run = 0; run < runs; run++) {
                     prefetch_lines(upcoming + run * packed_bytes / runs, packed_bytes / runs);
                     multiply_run(block, run, tokens, x, offset, totals);
