@@ -46,10 +46,10 @@ class Timing:
 
 def time_kernels(backend: ops.Backend, workload: Workload) -> Iterator[Timing]:
     """Matmul in every type, for one token, a few and a prompt. Then experts and attention."""
-    read_ceiling = backend.read_ceiling(workload.streamed_bytes)
 
     def timing(kernel: str, kind: TensorType, tokens: int, products: int, size: int, seconds: float) -> Timing:
-        ceiling = backend.multiply_ceiling(kind.code)
+        # Measured again each time, because a shared machine's speed drifts.
+        ceiling, read_ceiling = backend.multiply_ceiling(kind.code), backend.read_ceiling(workload.streamed_bytes)
         return Timing(kernel, kind.name, tokens, 2 * products / seconds, ceiling, size / seconds, read_ceiling)
 
     for kind in map(TensorType.named, _TYPES):

@@ -118,6 +118,8 @@ INLINE void multiply_run(struct block block, int run, int tokens, const char *co
         EACH_SUM(token, vector, tokens) {
             totals[token][vector] =
                 dot_finish(totals[token][vector], partials[token][vector], read_field(block, SCALE, group, vector));
+            if (!block.is_unpacked)
+                PIN(totals[token][vector]);
         }
     }
 }
@@ -171,6 +173,8 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
                 /* Unpacking needs constant positions. */
                 UNROLLED
                 for (int run = 0; run < runs; run++) {
+                    __asm__ volatile(""
+                                     : "+r"(block.data)); /* words that runs share are cheaper to load than to spill */
                     prefetch_lines(upcoming + run * packed_bytes / runs, packed_bytes / runs);
                     multiply_run(block, run, tokens, x, offset, totals);
                 }
