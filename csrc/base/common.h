@@ -7,7 +7,11 @@
 
 /* For templates: functions whose constant arguments must fold away. */
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* given a count, it would unroll templates before their bounds are known, and take minutes */
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 64")
+#endif
 #define ROLLED _Pragma("GCC unroll 1")
 #define UNUSED __attribute__((unused))
 
