@@ -20,7 +20,7 @@ def main() -> None:
         sys.exit(__doc__)
     title = "Speed against the fastest peer: {cpu}, {instruction_set}, {threads} threads"
     shapes = [text(12, 24, title.format_map(next(iter(reports.values()))), 'font-weight="bold"')]
-    shapes += [text(12 + 64 * index, 44, f"■ {test}", f'fill="{COLORS[test]}"') for index, test in enumerate(COLORS)]
+    shapes += [text(12 + 84 * index, 44, f"■ {test}", f'fill="{COLORS[test]}"') for index, test in enumerate(COLORS)]
     width, height = 0.0, TOP + ROW * len(reports)
     for row, (label, report) in enumerate(reports.items()):
         y = TOP + ROW * row
