@@ -3,6 +3,7 @@
 import functools
 import re
 import secrets
+from collections.abc import Sequence
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -34,8 +35,12 @@ class Encoder:
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         """The ids of a text whose control strings are all tokens, or all text."""
         if parse_special:
-            return self._run(self._parsing, text)
-        return self._without_controls(self._run(self._plain, text))
+            return self._run(self._parsing, [text])[0]
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of each text, whose control strings are text."""
+        return [self._without_controls(ids) for ids in self._run(self._plain, texts)]
 
     def shield(self, text: str) -> str:
         """Break the text's control strings with a tag, so that `encode_shielded` takes them as text."""
@@ -65,7 +70,8 @@ class Encoder:
             return self.encode(text, parse_special=True)
         pipeline, pattern, aliases, real_ids = self._aliased
         text = self.unshield(pattern.sub(lambda match: aliases[match[0]], text))
-        return [real_ids.get(token_id, token_id) for token_id in self._without_controls(self._run(pipeline, text))]
+        (ids,) = self._run(pipeline, [text])
+        return [real_ids.get(token_id, token_id) for token_id in self._without_controls(ids)]
 
     @functools.cached_property
     def _controls_by_opener(self) -> dict[str, list[str]]:
@@ -114,8 +120,9 @@ class Encoder:
         return spelled
 
     @staticmethod
-    def _run(pipeline: Tokenizer, text: str) -> list[int]:
+    def _run(pipeline: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
         with blaming("the model's tokenizer"):
             # The batch call is faster and releases the GIL, but it starts a thread for every core.
-            encoding = pipeline.encode_batch_fast([text])[0] if len(text) > _LONG_TEXT else pipeline.encode(text)
-        return list(encoding.ids)
+            is_long = sum(map(len, texts)) > _LONG_TEXT
+            encodings = pipeline.encode_batch_fast(list(texts)) if is_long else map(pipeline.encode, texts)
+            return [encoding.ids for encoding in encodings]

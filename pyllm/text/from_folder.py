@@ -12,7 +12,7 @@ from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import read_json, read_text
 from pyllm.text import pipelines, spelling
 from pyllm.text.from_sentencepiece import read_sentencepiece_model
-from pyllm.text.vocabulary import Vocabulary, blaming
+from pyllm.text.vocabulary import FIRST_TEXT, SECOND_TEXT, Vocabulary, blaming
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -68,7 +68,11 @@ def _read_tokenizer_json(path: Path) -> Vocabulary:
         framed = probe.encode("text")
         place = framed.special_tokens_mask.index(0)
         vocabulary.prefix, vocabulary.suffix = framed.ids[:place], framed.ids[place + 1 :]
-        if any(token_id >= len(vocabulary.pieces) for token_id in framed.ids):
+        pair = probe.encode("text", "text")
+        texts = iter((FIRST_TEXT, SECOND_TEXT))
+        entries = zip(pair.ids, pair.special_tokens_mask, pair.type_ids, strict=True)
+        vocabulary.pair = [(token_id if special else next(texts), segment) for token_id, special, segment in entries]
+        if any(token_id >= len(vocabulary.pieces) for token_id in framed.ids + pair.ids):
             raise ValueError("its post-processor adds a token that is not in the vocabulary")
     return vocabulary
 
@@ -185,6 +189,7 @@ def _assign_roles(vocabulary: Vocabulary, folder: Path, config: dict[str, Any]) 
             raise ModelFileError(f"{key} in {folder / 'tokenizer_config.json'} must be true or false, not {wanted!r}")
         if wanted is not None and wanted != bool(frame):
             frame[:] = vocabulary.ids_of(role) if wanted else []
+            vocabulary.pair = None
 
 
 def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:

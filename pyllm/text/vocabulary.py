@@ -36,7 +36,11 @@ _ROLE_KEYS = {
 }
 _ADD_BOS_KEY = "tokenizer.ggml.add_bos_token"
 _ADD_EOS_KEY = "tokenizer.ggml.add_eos_token"
+_ADD_SEP_KEY = "tokenizer.ggml.add_sep_token"
 _TEMPLATE_KEY = "tokenizer.chat_template"
+
+# What stands for the two texts among the token ids of a pair's template.
+FIRST_TEXT, SECOND_TEXT = -1, -2
 
 
 @dataclass
@@ -55,13 +59,18 @@ class Vocabulary:
     """Ids by what they are for: "bos", "eos", "unk" and so on."""
     prefix: list[int] = field(default_factory=list)
     suffix: list[int] = field(default_factory=list)
+    pair: list[tuple[int, int]] | None = None
+    """The entries of the template for two texts, each with its segment, if the file spells it out."""
+    doubles_separator: bool | None = None
+    """Whether a "sep" token follows the first text's suffix, as in RoBERTa. By default it does if there is one."""
+    segment_count: int = 1
     end_ids: set[int] = field(default_factory=set)
     templates: dict[str, str] = field(default_factory=dict)
     controls: dict[str, int] = field(default_factory=dict)
 
     def configure(self, metadata: Metadata) -> None:
         """Apply the metadata's settings over the reader's, then settle which tokens are control and end tokens."""
-        old_bos = self.roles.get("bos")
+        old_bos, old_frame = self.roles.get("bos"), (self.prefix, self.suffix)
         for role, key in _ROLE_KEYS.items():
             if key not in metadata:
                 continue
@@ -76,6 +85,10 @@ class Vocabulary:
             self.prefix = self.ids_of("bos") if metadata.flag(_ADD_BOS_KEY, True) else []
         if _ADD_EOS_KEY in metadata:
             self.suffix = self.ids_of("eos") if metadata.flag(_ADD_EOS_KEY) else []
+        if _ADD_SEP_KEY in metadata:
+            self.doubles_separator = metadata.flag(_ADD_SEP_KEY)
+        if _ADD_SEP_KEY in metadata or old_frame != (self.prefix, self.suffix):
+            self.pair = None
         for key in metadata:
             if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + "."):
                 self.templates[key[len(_TEMPLATE_KEY) + 1 :] or "default"] = metadata.string(key)
@@ -86,6 +99,16 @@ class Vocabulary:
     def ids_of(self, *roles: str) -> list[int]:
         """The ids of those of the roles that the model has."""
         return [self.roles[role] for role in roles if role in self.roles]
+
+    def pair_template(self) -> list[tuple[int, int]]:
+        """The token ids around and between two texts, with `FIRST_TEXT` and `SECOND_TEXT`, and each one's segment."""
+        if self.pair is not None:
+            return self.pair
+        separator = self.ids_of("sep")
+        opening = self.prefix if not separator else [] if self.doubles_separator is False else separator
+        segment = int(self.segment_count > 1 and not (self.suffix and opening))
+        first, second = [*self.prefix, FIRST_TEXT, *self.suffix], [*opening, SECOND_TEXT, *self.suffix]
+        return [(entry, 0) for entry in first] + [(entry, segment) for entry in second]
 
     def _well_known_ends(self) -> Iterator[int]:
         found = {token.content: token_id for token_id, token in self.added.items() if token.content in _END_OF_TURN}
