@@ -1,6 +1,5 @@
 """Hugging Face's config.json, and the rules that turn its settings into GGUF's keys."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from pyllm.errors import ModelFileError, UnsupportedError
-from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.files import StrPath, quoted, read_json
-from pyllm.formats.metadata import Metadata
+from pyllm.formats.metadata import MAX_LAYERS, Metadata
 
 Setting = Callable[[Metadata], Any]
 """From the configuration to the value of one GGUF key, or to None if the key is to be left out."""
@@ -30,7 +28,7 @@ def typed(config: Mapping[str, Any], path: Path) -> Metadata:
 
     def flattened(prefix: str, values: Mapping[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
-            if isinstance(value, dict) and depth:
+            if isinstance(value, dict) and value and depth:
                 yield from flattened(f"{prefix}{key}.", value, depth - 1)
             elif value is not None:
                 yield prefix + key, value
@@ -48,24 +46,93 @@ def number(*keys: str) -> Setting:
     return lambda config: next((config.number(key) for key in keys if key in config), None)
 
 
+def flag(*keys: str) -> Setting:
+    """The boolean under the first of `keys` that the configuration has."""
+    return lambda config: next((config.flag(key) for key in keys if key in config), None)
+
+
+def array(*keys: str) -> Setting:
+    """The list of numbers under the first of `keys` that the configuration has."""
+    return lambda config: next((config.array(key) for key in keys if key in config), None)
+
+
+def constant(value: Any) -> Setting:
+    """The same value for every model of the family."""
+    return lambda config: value
+
+
+def choice(key: str, values: Mapping[str, Any]) -> Setting:
+    """What a word stands for, as in `choice("scoring_func", {"softmax": 1, "sigmoid": 2})`. Others are refused."""
+
+    def setting(config: Metadata) -> Any:
+        word = config.string(key, None)
+        if word is not None and word not in values:
+            raise UnsupportedError(f"config.json sets {key!r} to {word!r}; supported are {', '.join(values)}")
+        return None if word is None else values[word]
+
+    return setting
+
+
+def when(switch: str, setting: Setting) -> Setting:
+    """A setting that counts only if the configuration's `switch` is true."""
+    return lambda config: setting(config) if config.flag(switch, False) else None
+
+
+def of_full_layers(key: str, older_key: str) -> Callable[[Metadata], int]:
+    """An integer in which the layers without a window differ from the rest.
+
+    It comes from "per_layer_config" or, in files that lack that, from `older_key`. Failing those it is the common one.
+    """
+
+    def setting(config: Metadata) -> int:
+        layers = config.scoped("per_layer_config.")
+        if not layers and "per_layer_config" not in config:
+            return config.integer(older_key if older_key in config else key)
+        values = {layers.integer(name) for name in layers if name.partition(".")[2] == key}
+        if len(values) > 1:
+            raise UnsupportedError(f"config.json's 'per_layer_config' has several values of {key!r}")
+        return values.pop() if values else config.integer(key)
+
+    return setting
+
+
 def head_size(config: Metadata) -> int:
     """The size of an attention head."""
     if "head_dim" in config:
-        return int(_positive(config, "head_dim", config.integer("head_dim")))
+        return int(positive(config, "head_dim", config.integer("head_dim")))
     width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    if not 0 < heads <= _positive(config, "hidden_size"):
+    if not 0 < heads <= positive(config, "hidden_size"):
         raise config.invalid("num_attention_heads", f"between 1 and the 'hidden_size' of {width}")
     return width // heads
 
 
+def layers_of(kind: str) -> Setting:
+    """Whether each layer is of this kind and not "full_attention", if the configuration has "layer_types"."""
+
+    def setting(config: Metadata) -> Any:
+        kinds = config.strings("layer_types", None)
+        if kinds and not set(kinds) <= {kind, "full_attention"}:
+            raise config.invalid("layer_types", f"a list of {kind!r} and 'full_attention'")
+        return np.array([entry == kind for entry in kinds]) if kinds else None
+
+    return setting
+
+
 def sliding_layers(config: Metadata) -> Any:
-    """Whether each layer has a sliding window, if the configuration lists that."""
-    kinds = config.strings("layer_types", None)
-    if not kinds or "sliding_window" not in config:
+    """Whether each layer has a sliding window, or the period of those that have none, if the configuration says."""
+    if "sliding_window" not in config:
         return None
-    if not set(kinds) <= {"sliding_attention", "full_attention"}:
-        raise config.invalid("layer_types", "a list of 'sliding_attention' and 'full_attention'")
-    return np.array([kind == "sliding_attention" for kind in kinds])
+    listed = layers_of("sliding_attention")(config)
+    return config.integer("sliding_window_pattern", None) if listed is None else listed
+
+
+def switched_windows(config: Metadata) -> dict[str, Any]:
+    """A group for Qwen's windows: they need "use_sliding_window", and begin at the layer "max_window_layers"."""
+    window = when("use_sliding_window", integer("sliding_window"))(config)
+    slides = layers_of("sliding_attention")(config) if window else None
+    if window and slides is None:
+        slides = np.arange(min(config.integer("num_hidden_layers"), MAX_LAYERS)) >= config.integer("max_window_layers")
+    return {"attention.sliding_window": window, "attention.sliding_window_pattern": slides}
 
 
 def sampling_keys(config: Metadata) -> dict[str, Any]:
@@ -79,86 +146,8 @@ def sampling_keys(config: Metadata) -> dict[str, Any]:
     }
 
 
-def rope_settings(config: Metadata) -> dict[str, Any]:
-    """The `rope` keys, from the old spelling or the new. Llama 3's scaling has no keys: it becomes a tensor."""
-    # Where both are present the old one wins, as in transformers: it is what people add by hand to extend a context.
-    section = "rope_scaling" if config.scoped("rope_scaling.") or "rope_scaling" in config else "rope_parameters"
-    if section in config:
-        raise config.invalid(section, "an object")
-    rope = config.scoped(section + ".")
-    if nested := [key for key in rope if "." in key]:
-        raise UnsupportedError(f"RoPE settings for each kind of layer, such as {nested[0]!r}, are not supported")
-
-    def holder(key: str) -> Metadata:
-        return next((scope for scope in (rope, config.scoped("rope_parameters.")) if key in scope), config)
-
-    base = _positive(holder("rope_theta"), "rope_theta")
-    size = head_size(config)
-    fraction = holder("partial_rotary_factor").number("partial_rotary_factor", 1.0)
-    if not 0 < fraction <= 1:
-        raise holder("partial_rotary_factor").invalid("partial_rotary_factor", "above 0 and at most 1")
-    rotated = int(size * fraction)
-    if rotated % 2 or not 0 < rotated <= 1 << 16:
-        raise ModelFileError(f"RoPE cannot pair the {rotated} elements of a head that config.json asks it to rotate")
-    settings = {"rope.freq_base": base, "rope.dimension_count": rotated}
-
-    kind = rope.string("rope_type", rope.string("type", None))
-    if kind is None and "factor" in rope:
-        raise rope.invalid("rope_type", "a string")
-    match kind:
-        case None | "default":
-            return settings
-        case "linear":
-            return settings | {"rope.scaling.type": "linear", "rope.scaling.factor": _positive(rope, "factor")}
-        case "yarn":
-            return settings | _yarn_keys(config, rope)
-        case "llama3":
-            return settings | {"rope_freqs.weight": _llama3_divisors(config, rope, base, rotated)}
-    raise UnsupportedError(f"the RoPE type {kind!r} is not supported; default, linear, yarn and llama3 are")
-
-
-def _yarn_keys(config: Metadata, rope: Metadata) -> dict[str, Any]:
-    original = _original_length(config, rope)
-    factor = _positive(rope, "factor") if "factor" in rope else _positive(config, "max_position_embeddings") / original
-    if factor < 1:
-        raise rope.invalid("factor", "at least 1")
-
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(factor)
-
-    wanted = rope.number("attention_factor", None)
-    if wanted is None and rope.number("mscale", 0) and rope.number("mscale_all_dim", 0):
-        wanted = magnitude(_positive(rope, "mscale")) / magnitude(_positive(rope, "mscale_all_dim"))
-    return {
-        "rope.scaling.type": "yarn",
-        "rope.scaling.factor": factor,
-        "rope.scaling.original_context_length": original,
-        # Hugging Face's factor replaces YaRN's usual magnitude, and GGUF's multiplies it.
-        "rope.scaling.attn_factor": None if wanted is None else wanted / magnitude(1),
-        "rope.scaling.yarn_beta_fast": rope.number("beta_fast", None) or None,
-        "rope.scaling.yarn_beta_slow": rope.number("beta_slow", None) or None,
-        "rope.scaling.yarn_truncate": rope.flag("truncate", None),
-    }
-
-
-def _llama3_divisors(config: Metadata, rope: Metadata, base: float, rotated: int) -> StoredTensor:
-    """What each frequency is divided by: `factor` for slow pairs, 1 for fast ones, and a blend between."""
-    factor = _positive(rope, "factor", 8.0)
-    low, high = rope.number("low_freq_factor", 1.0), rope.number("high_freq_factor", 4.0)
-    if high < low:
-        raise rope.invalid("high_freq_factor", f"at least the 'low_freq_factor' of {low}")
-    turns = _original_length(config, rope) * base ** -(np.arange(0, rotated, 2) / rotated) / (2 * math.pi)
-    kept = np.interp(turns, [low, high], [0.0, 1.0])
-    return StoredTensor.from_floats("rope_freqs.weight", 1 / (kept + (1 - kept) / factor))
-
-
-def _original_length(config: Metadata, rope: Metadata) -> int:
-    key = "original_max_position_embeddings"
-    scope, key = (config, key) if key in config else (rope, key) if key in rope else (config, "max_position_embeddings")
-    return math.ceil(_positive(scope, key))
-
-
-def _positive(config: Metadata, key: str, default: float = 0.0) -> float:
+def positive(config: Metadata, key: str, default: float = 0.0) -> float:
+    """A number above zero, which is required unless it has a default."""
     if (value := config.number(key, default)) <= 0:
         raise config.invalid(key, "positive")
     return value

@@ -1,5 +1,7 @@
 """A Hugging Face folder, presented as the GGUF file that it would convert to."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +13,12 @@ from pyllm.formats.checkpoint import Checkpoint, StoredTensor
 from pyllm.formats.config import read_config, sampling_keys, typed
 from pyllm.formats.files import StrPath, quoted, read_json
 from pyllm.formats.metadata import Metadata
+from pyllm.formats.packed import joined
 from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
 from pyllm.formats.table import HuggingFaceTable
+
+_HEADLESS_CLASS = re.compile(r"\w+((?<!LMHead)Model|Classification)")
+_OUTER_SETTINGS = ("architectures", "quantization_config", "tie_word_embeddings")
 
 
 def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) -> Checkpoint:
@@ -27,15 +33,22 @@ def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) 
         values |= sampling_keys(typed(read_json(generation), generation))
     values |= {f"{table.architecture}.{key}": value for key, value in settings.items()}
     stored = {key: _as_stored(value) for key, value in values.items() if value is not None}
-    metadata = Metadata(stored, f"the metadata made from {quoted(folder / 'config.json')}")
+    origin = f"the metadata made from {quoted(folder / 'config.json')}"
 
     names = weight_names([path.name for path in folder.glob("*")], lambda: folder / INDEX_NAME, quoted(folder))
     paths = [folder / name for name in names]
-    sources = read_safetensors(paths, mmap=mmap, skip=table.drops)
-    tensors = table.convert(sources, metadata.scoped(f"{table.architecture}.")) | derived
-    if "output" in table.tensors.values():
-        _settle_output(tensors, config.flag("tie_word_embeddings", False), folder)
-    return Checkpoint(folder, "safetensors", metadata, tensors, sum(path.stat().st_size for path in paths))
+    sources = read_safetensors(paths, mmap=mmap, skip=lambda name: table.drops(name, config))
+    sources = joined(sources, config.scoped("quantization_config."))
+    if packed := [name for name, tensor in sources.items() if tensor.type.name in ("U8", "F8_E4M3")]:
+        raise UnsupportedError(
+            f"tensor {packed[0]!r} has the type {sources[packed[0]].type.name!r}, "
+            f"which no 'quantization_config' of {quoted(folder)} explains"
+        )
+    tensors = table.convert(sources, Metadata(stored, origin).scoped(f"{table.architecture}.")) | derived
+    if "output" in table.tensors.values() and not _settle_output(tensors, config, folder):
+        stored[f"{table.architecture}.has_output"] = False
+    size = sum(path.stat().st_size for path in paths)
+    return Checkpoint(folder, "safetensors", Metadata(stored, origin), tensors, size)
 
 
 def checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
@@ -44,14 +57,15 @@ def checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
     model_type = given["model_type"]
     if model_type not in table.model_types:
         raise UnsupportedError(f"{quoted(path)} has the model type {model_type!r}, which is not {table.architecture}")
-    config = typed({**table.defaults, **table.model_types[model_type], **given}, path)
+    config = typed(_with_defaults(given, table), path)
     if quantization := config.scoped("quantization_config."):
         # MLX, and early bitsandbytes, name no method.
         method = quantization.get("quant_method", "bitsandbytes" if "load_in_8bit" in quantization else "unnamed")
-        raise UnsupportedError(
-            f"{quoted(folder)} is quantized by the method {method!r} (its 'quantization_config'), "
-            "which is not supported; use the unquantized model or a GGUF file"
-        )
+        if method not in table.quantizations:
+            raise UnsupportedError(
+                f"{quoted(folder)} is quantized by the method {method!r} (its 'quantization_config'), "
+                "which is not supported; use the unquantized model or a GGUF file"
+            )
     for key, allowed in table.requires.items():
         if key in config and config[key] not in allowed:
             raise UnsupportedError(
@@ -60,13 +74,30 @@ def checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
     return config
 
 
-def _settle_output(tensors: dict[str, StoredTensor], tied: bool, folder: Path) -> None:
-    """In GGUF, having no output matrix is what ties the embeddings."""
+def _with_defaults(given: dict[str, Any], table: HuggingFaceTable) -> dict[str, Any]:
+    """The settings of the model, or of a multimodal one's text model."""
+    defaults = table.model_types[given["model_type"]]
+    if not isinstance(text := given.get("text_config"), dict):
+        return {**table.defaults, **defaults, **given}
+
+    def outer(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: settings[key] for key in _OUTER_SETTINGS if settings.get(key) is not None}
+
+    text_defaults = table.model_types.get(str(text.get("model_type")), defaults)
+    return {**table.defaults, **text_defaults, **outer(defaults), **text, **outer(given)}
+
+
+def _settle_output(tensors: dict[str, StoredTensor], config: Metadata, folder: Path) -> bool:
+    """Whether the model can give logits. In GGUF, having no output matrix is what ties the embeddings."""
+    tied = config.flag("tie_word_embeddings", False)
     if not tied and "output.weight" not in tensors:
+        if any(map(_HEADLESS_CLASS.fullmatch, config.strings("architectures", []))):
+            return False
         raise ModelFileError(f"{quoted(folder)} has no 'lm_head.weight', though 'tie_word_embeddings' is not set")
     if tied and "token_embd.weight" not in tensors and "output.weight" in tensors:
         # Of two names for one tensor, safetensors may have kept either.
         tensors["token_embd.weight"] = replace(tensors.pop("output.weight"), name="token_embd.weight")
+    return True
 
 
 def _as_stored(value: Any) -> Any:

@@ -19,7 +19,11 @@ INDEX_NAME = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 8
 
-_TYPES = {name: TensorType.named(name) for name in ["F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64"]}
+U8 = TensorType("U8", -1, 1, 1)
+"""Packed codes. GGUF has no such type, so it has no id."""
+
+_NAMES = ["F32", "F16", "BF16", "F64", "F8_E4M3", "I8", "I16", "I32", "I64"]
+_TYPES = {name: TensorType.named(name) for name in _NAMES} | {"U8": U8}
 
 
 def weight_names(names: Collection[str], index: Callable[[], Path], where: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The declarative table by which a model file says how a Hugging Face checkpoint maps to GGUF's conventions."""
 
+import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 
 from pyllm.errors import ModelFileError
 from pyllm.formats.checkpoint import StoredTensor
-from pyllm.formats.config import Setting, head_size, integer, number, rope_settings, sliding_layers
+from pyllm.formats.config import Setting, head_size, integer, number, sliding_layers
 from pyllm.formats.metadata import Metadata
-from pyllm.formats.transforms import Rule, stacked, widened
+from pyllm.formats.rope import rope_settings
+from pyllm.formats.rules import Target, applied
+from pyllm.formats.transforms import stacked, widened
 
-Target = str | Rule | None
-"""What becomes of a tensor: it gets this name, it goes through this rule, or it is dropped."""
-
+# Early BERT files call a norm's weight and bias gamma and beta.
+_SUFFIXES = {"": "", ".weight": ".weight", ".bias": ".bias", ".gamma": ".weight", ".beta": ".bias"}
 _INDEX = re.compile(r"(?<=\.)\d{1,9}(?=\.|$)", re.ASCII)
 
 
@@ -33,13 +35,21 @@ class HuggingFaceTable:
     """How one family's config.json and tensors become GGUF's keys and tensors.
 
     Tensors are listed without ".weight" or ".bias", which carry over. A name listed in full gets exactly the new name
-    given. A "*" stands for a number, and stacks those tensors in its order.
+    given, as in `"mixer.dt_bias": "ssm_dt.bias"`. A "*" stands for a number, and stacks those tensors in its order.
+    The rules for tensors are in `rules`, the settings for `keys` in `config`, and the groups for RoPE in `rope`.
+
+    Blocks for multi-token prediction, which follow the last layer, are dropped. If the table has an "output" that an
+    untied base model was saved without, the folder opens with the key "has_output" set to false.
     """
 
     architecture: str
     """The family's name in GGUF."""
     model_types: Mapping[str, Mapping[str, Any]]
-    """The values of "model_type" that the table serves, each with the defaults in which it differs from `defaults`."""
+    """The values of "model_type" that the table serves, each with the defaults in which it differs from `defaults`.
+
+    For a multimodal checkpoint, list its outer type too. Settings then come from its "text_config", with the defaults
+    of the type named there, or with those of the outer type if the table does not list that one.
+    """
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The values that transformers gives to settings that config.json leaves out."""
     requires: Mapping[str, Sequence[Any]] = field(default_factory=dict)
@@ -53,17 +63,34 @@ class HuggingFaceTable:
     blocks: Mapping[str, Target] = field(default_factory=dict)
     """The tensors of each block."""
     block_names: Mapping[str, str] = field(default_factory=lambda: {"layers": "blk"})
-    """What comes before a block's number, in the checkpoint and in GGUF."""
-    root: str = "model."
-    """A prefix that the checkpoint's names may have."""
+    """What comes before a block's number, in the checkpoint and in GGUF, as in `{"encoder.block": "enc.blk"}`."""
+    stack_blocks: Mapping[str, Mapping[str, Target]] = field(default_factory=dict)
+    """For a key of `block_names`, the tensors in which that stack's blocks differ from `blocks`."""
+    root: str | Sequence[str] = "model."
+    """A prefix that the checkpoint's names may have, or several, of which a name may have any run."""
+    ignored: Sequence[str] = ()
+    """Shell patterns, such as "visual.*", for names less their root. These tensors are dropped unread."""
+    quantizations: Sequence[str] = ("fp8",)
+    """The values of "quant_method" that the family accepts.
+
+    Under "fp8", matrices reach the table as BF16. Under "mxfp4", "X_blocks" and "X_scales" reach it as one MXFP4 tensor
+    "X_blocks", shaped [experts, outputs, inputs].
+    """
 
     def extend(
         self, architecture: str, model_types: Mapping[str, Mapping[str, Any]], **more: Any
     ) -> "HuggingFaceTable":
-        """The table of a related family. Mappings in `more` add to this table's, and other values replace them."""
+        """The table of a related family.
+
+        Mappings in `more`, and `ignored`, add to this table's, and other values replace them. None removes an entry of
+        `keys`, `groups` or `requires`: a family without RoPE has `groups={"rope": None}`.
+        """
         merged: dict[str, Any] = {
             name: {**getattr(self, name), **new} if isinstance(new, Mapping) else new for name, new in more.items()
         }
+        for name in merged.keys() & {"keys", "groups", "requires"}:
+            merged[name] = {key: value for key, value in merged[name].items() if value is not None}
+        merged["ignored"] = (*self.ignored, *more.get("ignored", ()))
         return replace(self, architecture=architecture, model_types=model_types, **merged)
 
     def settings(self, config: Metadata) -> dict[str, Any]:
@@ -73,8 +100,12 @@ class HuggingFaceTable:
             settings |= group(config)
         return settings
 
-    def drops(self, name: str) -> bool:
+    def drops(self, name: str, config: Metadata | None = None) -> bool:
         """Whether the checkpoint's tensor of this name is known to be of no use."""
+        if config is not None and (extra := integer("num_nextn_predict_layers", "num_mtp_layers")(config)):
+            block = self._block(self._local(name))
+            if block and 0 <= int(block[2]) - config.integer("num_hidden_layers") < extra:
+                return True
         route = self._route(name)
         return route is not None and route.target is None
 
@@ -96,23 +127,33 @@ class HuggingFaceTable:
 
         converted: dict[str, StoredTensor] = {}
         for tensor, (target, prefix, suffix, *_) in routed:
-            results = target(tensor, settings) if callable(target) else {target: tensor} if target else {}
-            for stem, result in results.items():
+            for stem, result in applied(target, tensor, settings).items():
                 name = prefix + stem + suffix
                 if name in converted:
                     raise ModelFileError(f"{tensor.name!r} and another tensor both stand for {name!r}")
                 # GGUF holds norms and biases as F32 whatever the matrices are.
-                converted[name] = replace(widened(result) if len(result.shape) == 1 else result, name=name)
+                is_small = len(result.shape) == 1 or name.endswith(".bias")
+                converted[name] = replace(widened(result) if is_small else result, name=name)
         return converted
 
+    def _local(self, name: str) -> str:
+        roots = sorted([self.root] if isinstance(self.root, str) else self.root, key=len, reverse=True)
+        return re.sub(f"^({'|'.join(map(re.escape, roots))})*", "", name)
+
+    def _block(self, local: str) -> re.Match[str] | None:
+        """The stack, the block's number and the rest of the name."""
+        stacks = "|".join(map(re.escape, self.block_names))
+        return re.fullmatch(rf"({stacks})\.(\d{{1,9}})\.(.+)", local, re.ASCII) if stacks else None
+
     def _route(self, name: str) -> _Route | None:
-        local, prefix, targets = name.removeprefix(self.root), "", self.tensors
-        for source, renamed in self.block_names.items():
-            if block := re.fullmatch(rf"{re.escape(source)}\.(\d+)\.(.+)", local, re.ASCII):
-                local, prefix, targets = block[2], f"{renamed}.{block[1]}.", self.blocks
-                break
-        for suffix in filter(local.endswith, ["", ".weight", ".bias"]):
-            stem = local.removesuffix(suffix)
+        local, prefix, targets = self._local(name), "", self.tensors
+        if any(fnmatch.fnmatchcase(local, pattern) for pattern in self.ignored):
+            return _Route(None, "", "")
+        if block := self._block(local):
+            local, prefix = block[3], f"{self.block_names[block[1]]}.{block[2]}."
+            targets = {**self.blocks, **self.stack_blocks.get(block[1], {})}
+        for ending in filter(local.endswith, _SUFFIXES):
+            stem, suffix = local.removesuffix(ending), _SUFFIXES[ending]
             if stem in targets and "*" not in stem:
                 return _Route(targets[stem], prefix, suffix)
             if (index := _INDEX.search(stem)) and (pattern := _INDEX.sub("*", stem, count=1)) in targets:
@@ -153,6 +194,8 @@ DECODER = HuggingFaceTable(
         "expert_used_count": integer("num_experts_per_tok"),
     },
     groups={"rope": rope_settings},
+    root=("model.", "language_model."),
+    ignored=("vision_*", "visual.*", "audio_tower.*", "embed_vision.*", "embed_audio.*", "*_projector.*", "mtp.*"),
     tensors={"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output", "rotary_emb.inv_freq": None},
     blocks={
         "input_layernorm": "attn_norm",

@@ -1,64 +1,18 @@
-"""Rules that turn stored tensors into GGUF's current ones. They check shapes at once, and move data lazily."""
+"""Lazy changes to stored tensors that both file formats need."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pyllm.errors import ModelFileError
 from pyllm.formats.checkpoint import StoredTensor
-from pyllm.formats.metadata import Metadata
 from pyllm.formats.tensor_types import BF16, F16, F32
 
-Rule = Callable[[StoredTensor, Metadata], dict[str, StoredTensor]]
-"""From a tensor and the GGUF hyperparameters (such as "block_count") to tensors by their new names."""
-
 _SINGLE_EXPERT = re.compile(r"(blk\.\d+\.ffn_(?:gate|up|down))\.(0|[1-9]\d{0,8})\.weight", re.ASCII)
-
-
-def interleaved(name: str) -> Rule:
-    """For a query or key projection: moves the rows that RoPE pairs, i and i + n/2 of each head, to 2i and 2i + 1."""
-
-    def rule(tensor: StoredTensor, settings: Metadata) -> dict[str, StoredTensor]:
-        head_size, rotated = settings.integer("attention.key_length"), settings.integer("rope.dimension_count")
-        if tensor.shape[0] % head_size:
-            raise _misshapen(tensor, f"does not divide into heads of {head_size}")
-
-        def load() -> NDArray[np.uint8]:
-            rows = np.arange(tensor.shape[0]).reshape(-1, head_size)
-            halves = rows[:, :rotated].reshape(-1, 2, rotated // 2)
-            rows[:, :rotated] = halves.swapaxes(1, 2).reshape(-1, rotated)
-            return tensor.read().reshape(rows.size, -1)[rows.ravel()]
-
-        return {name: replace(tensor, load=load) if tensor.nbytes else tensor}
-
-    return rule
-
-
-def split(*names: str) -> Rule:
-    """Cuts the rows of a matrix, or of each matrix in a stack, into equal parts."""
-
-    def rule(tensor: StoredTensor, settings: Metadata) -> dict[str, StoredTensor]:
-        if len(tensor.shape) < 2 or tensor.shape[-2] % len(names):
-            raise _misshapen(tensor, f"does not divide into {len(names)} matrices")
-        *stack, rows, columns = tensor.shape
-        shape = (*stack, rows // len(names), columns)
-
-        def load(part: int) -> NDArray[np.uint8]:
-            return np.split(tensor.read(), len(names), axis=-2)[part]
-
-        return {name: replace(tensor, shape=shape, load=partial(load, part)) for part, name in enumerate(names)}
-
-    return rule
-
-
-def full_precision(name: str) -> Rule:
-    """Holds a matrix as F32. GGUF does so for routers, where rounding the input would change the choice of experts."""
-    return lambda tensor, settings: {name: widened(tensor)}
 
 
 def widened(tensor: StoredTensor) -> StoredTensor:
@@ -73,7 +27,7 @@ def stacked(name: str, parts: Sequence[StoredTensor]) -> StoredTensor:
     first = parts[0]
     for part in parts:
         if (part.type, part.shape) != (first.type, first.shape):
-            raise _misshapen(part, f"differs from {first.name!r}, which is {first.type} {first.shape}")
+            raise misshapen(part, f"differs from {first.name!r}, which is {first.type} {first.shape}")
 
     def load() -> NDArray[np.uint8]:
         data = np.empty((len(parts), first.nbytes), np.uint8)
@@ -103,5 +57,6 @@ def with_stacked_experts(tensors: Mapping[str, StoredTensor]) -> dict[str, Store
     return result
 
 
-def _misshapen(tensor: StoredTensor, problem: str) -> ModelFileError:
+def misshapen(tensor: StoredTensor, problem: str) -> ModelFileError:
+    """The exception for a tensor that has a `problem`, which reads like "is not a matrix"."""
     return ModelFileError(f"tensor {tensor.name!r} is {tensor.type} {tensor.shape}, which {problem}")
