@@ -15,23 +15,35 @@ DEFAULT_TAGS = ["Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", 
 
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
-    r"|(merges|vocab)\.txt|(tokenizer|spiece)\.model|(additional_chat_templates/[^/]+|chat_template)\.jinja"
+    r"|(merges|vocab|rwkv_vocab\w*)\.txt|(tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model"
+    r"|(additional_chat_templates/[^/]+|chat_template)\.jinja"
+    r"|(adapter_config|modules|sentence_[\w-]+_config|config_sentence_transformers|\d+_\w+/config)\.json"
 )
+_MODULE_WEIGHTS = re.compile(r"\d+_\w+/model\.safetensors")
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 _TAG = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?fp?(16|32)|(mx|nv)fp4\w*)(?=[-.])", re.IGNORECASE)
 
 
-def download(name: str, tag: str | None, *, weights: bool, check: Callable[[Path], object] | None = None) -> Path:
+def download(
+    name: str, tag: str | None, *, weights: bool, adapter: bool = False, check: Callable[[Path], object] | None = None
+) -> Path:
     """The cached folder or GGUF file of the repository `name`, after fetching what it lacks."""
     repository = _Repository(name)
     files = repository.files
     models = gguf_models(files)
+    has_model = bool(models) or has_safetensors_model(files)
     try:
+        if weights and not tag and _ADAPTER_FILES[0] in files and (adapter or not has_model):
+            if check:
+                raise ModelFileError(f"{name!r} is a LoRA adapter; load its base model, and give it to load_lora()")
+            return repository.fetch(_ADAPTER_FILES)
         if tag or (models and not has_safetensors_model(files)):
             parts = part_names(_choose(name, models, tag))
             return repository.fetch(parts if weights else parts[:1]) / parts[0]
         wanted = [file for file in files if is_description(file)]
         if weights:
             wanted += weight_names(files, lambda: repository.fetch([INDEX_NAME]) / INDEX_NAME, repr(name))
+            wanted += filter(_MODULE_WEIGHTS.fullmatch, files)
         if not wanted or (weights and "config.json" not in wanted):
             raise ModelFileError(f"{name!r} holds no model: it has neither a config.json nor a .gguf file")
         if check:

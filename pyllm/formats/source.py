@@ -13,10 +13,13 @@ _HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<repo>\w[\w.-]*)(:(?P<tag>.+))?
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
-def resolve(source: StrPath, *, weights: bool = True, check: Callable[[Path], object] | None = None) -> Path:
+def resolve(
+    source: StrPath, *, weights: bool = True, adapter: bool = False, check: Callable[[Path], object] | None = None
+) -> Path:
     """The GGUF file or Hugging Face folder that `source` stands for, downloaded if need be.
 
     `source` is a path, "org/repo" or "org/repo:Q4_K_M". With `weights=False`, only what a tokenizer needs is fetched.
+    A repository's PEFT adapter is fetched if it has no model or, with `adapter=True`, in place of its model.
     `check` gets a hub folder as soon as it has its config.json, and can raise to spare the download of the weights.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
@@ -27,7 +30,8 @@ def resolve(source: StrPath, *, weights: bool = True, check: Callable[[Path], ob
         if path.is_dir():
             return _model_in(path)
         if path.exists():
-            is_folder_member = path.suffix in (".safetensors", ".json") and (path.parent / "config.json").exists()
+            config = "adapter_config.json" if path.name.startswith("adapter_") else "config.json"
+            is_folder_member = path.suffix in (".safetensors", ".json") and path.with_name(config).exists()
             return path.parent if is_folder_member else path
         # A mistyped path must not turn into the download of a stranger's model.
         match = _HUB_NAME.fullmatch(name) if isinstance(source, str) else None
@@ -37,7 +41,8 @@ def resolve(source: StrPath, *, weights: bool = True, check: Callable[[Path], ob
     except OSError as error:
         raise ModelFileError(f"cannot read {quoted(path)}: {error.strerror}") from None
     if match and not is_shadowed:
-        return hub.download(f"{match['owner']}/{match['repo']}", match["tag"], weights=weights, check=check)
+        repository = f"{match['owner']}/{match['repo']}"
+        return hub.download(repository, match["tag"], weights=weights, adapter=adapter, check=check)
     is_bare_or_url = "://" in name or ("/" not in name and not name.lower().endswith(_FILE_SUFFIXES))
     hint = "; a model on the hub is named 'org/repo' or 'org/repo:Q4_K_M'" if is_bare_or_url else ""
     if is_shadowed:

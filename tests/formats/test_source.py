@@ -112,6 +112,44 @@ def test_only_the_needed_files_of_a_folder_are_fetched(hub):
     assert set(hub.fetched) == set(FOLDER)
 
 
+def test_sentence_transformers_modules_are_fetched_without_other_runtimes(hub):
+    described = ["config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
+    described += ["1_Pooling/config.json", "2_Dense/config.json"]
+    weights = ["model.safetensors", "2_Dense/model.safetensors"]
+    others = ["2_Dense/pytorch_model.bin", "onnx/model.onnx", "openvino/config.json", "data_config.json"]
+    hub.files = described + weights + others + CLUTTER
+    resolve("org/repo", weights=False)
+    assert hub.fetched == described
+    resolve("org/repo")
+    assert set(hub.fetched) == {*described, *weights}
+
+
+@pytest.mark.parametrize(
+    "name", ["vocab.txt", "spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "rwkv_vocab_v20230424.txt"]
+)
+def test_every_kind_of_vocabulary_is_fetched(hub, name):
+    hub.files = [name, f"onnx/{name}", "requirements.txt"]
+    resolve("org/repo", weights=False)
+    assert hub.fetched == [name]
+
+
+def test_adapters(hub):
+    adapter = ["adapter_config.json", "adapter_model.safetensors"]
+    hub.files = [*adapter, "tokenizer.json", "training_args.bin", "checkpoint-9/adapter_model.safetensors"]
+    with pytest.raises(ModelFileError, match="LoRA adapter"):
+        pyllm.load("org/repo")
+    folder = resolve("org/repo")
+    assert hub.fetched == adapter
+    assert resolve(folder) == resolve(folder / adapter[1]) == folder
+
+    hub.files, hub.fetched, hub.commit = adapter + FOLDER, [], "with the merged model"
+    resolve("org/repo", adapter=True)
+    assert hub.fetched == adapter
+    hub.fetched.clear()
+    resolve("org/repo")
+    assert set(SHARDS) <= set(hub.fetched) and adapter[1] not in hub.fetched
+
+
 @pytest.mark.parametrize(
     ("tag", "files"),
     [
