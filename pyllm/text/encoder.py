@@ -107,14 +107,14 @@ class Encoder:
         return pipeline
 
     def _without_controls(self, ids: list[int]) -> list[int]:
-        """Some models can reach a control token from its letters. Spell those out."""
+        """Some models can reach a control token from its letters. Split those after their first letter."""
         if self._forbidden.isdisjoint(ids):
             return ids
         spelled = []
         for token_id in ids:
-            if token_id in self._forbidden:
-                letters = self._vocabulary.pieces[token_id]
-                spelled += [token.id for letter in letters for token in self._plain.model.tokenize(letter)]
+            if token_id in self._forbidden and len(piece := self._vocabulary.pieces[token_id]) > 1:
+                for part in (piece[0], piece[1:]):
+                    spelled += self._without_controls([token.id for token in self._plain.model.tokenize(part)])
             else:
                 spelled.append(token_id)
         return spelled

@@ -1,24 +1,41 @@
 """Reads a vocabulary from a Hugging Face folder."""
 
+import contextlib
 import json
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import read_json, read_text
-from pyllm.text import pipelines, spelling
+from pyllm.text import from_lists, pipelines, spelling
 from pyllm.text.from_sentencepiece import read_sentencepiece_model
 from pyllm.text.vocabulary import FIRST_TEXT, SECOND_TEXT, Vocabulary, blaming
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
-# vocab.json and merges.txt do not say how text is split: the tokenizer's class does.
-_PRE_TOKENIZER_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
-_UNREADABLE_FILES = ("vocab.json", "vocab.txt", "spiece.model", "tekken.json", "*.tiktoken", "tiktoken.model")
+# In order of preference.
+_VOCABULARY_FILES = (
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json", "tiktoken.model"),
+    *("tokenizer.tok.json", "rwkv_vocab_v20230424.txt", "vocab.json", "vocab.txt", "*.tiktoken"),
+)
+
+# What the files leave to the tokenizer's class. Classes are named as `_class_of` gives them.
+_PRE_TOKENIZER_OF_CLASS = {"": "gpt-2", "gpt2": "gpt-2", "roberta": "roberta-bpe", "qwen2": "qwen2"}
+_ALIASES_OF_CLASSES = {"distilbert": "bert", "electra": "bert", "mt5": "t5", "kimik2": "tiktoken"}
+_BERT_TOKENS = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "unk", "pad", "mask")}
+_ROBERTA_TOKENS = {
+    "bos_token": "<s>",
+    "cls_token": "<s>",
+    "eos_token": "</s>",
+    "sep_token": "</s>",
+    "unk_token": "<unk>",
+    "pad_token": "<pad>",
+    "mask_token": {"content": "<mask>", "lstrip": True},
+}
 
 
 def read_folder_vocabulary(folder: Path) -> Vocabulary | None:
@@ -26,65 +43,137 @@ def read_folder_vocabulary(folder: Path) -> Vocabulary | None:
     config = _read_object(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:  # Older folders keep the special tokens in a file of their own.
         config |= _read_object(folder / "special_tokens_map.json")
-
-    if (folder / "tokenizer.json").exists():
-        vocabulary = _read_tokenizer_json(folder / "tokenizer.json")
-    elif (folder / "tokenizer.model").exists():
-        vocabulary = read_sentencepiece_model(folder / "tokenizer.model")
-    elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
-        vocabulary = _read_vocab_and_merges(folder, config)
-    elif other := next((path for name in _UNREADABLE_FILES for path in folder.glob(name)), None):
-        raise UnsupportedError(f"{other} cannot be used by itself; put the model's tokenizer.json beside it")
-    elif config:
-        raise ModelFileError(f"{folder} has a tokenizer's settings, but its tokenizer.json is missing")
-    else:
+    path = next((path for name in _VOCABULARY_FILES for path in folder.glob(name)), None)
+    if path is None:
+        if config:
+            raise ModelFileError(f"{folder} has a tokenizer's settings, but its tokenizer.json is missing")
         return None
 
-    _add_listed_tokens(vocabulary, folder, config)
+    name, listed = _class_of(folder, config), _listed_tokens(folder, config)
+    is_bare = path.name != "tokenizer.json"
+    if is_bare and (name == "bert" or path.name == "vocab.txt"):
+        config = _BERT_TOKENS | config
+    elif is_bare and name in ("roberta", "xlmroberta"):
+        config = _ROBERTA_TOKENS | config
+    with blaming(str(path)):
+        vocabulary = _read_file(path, name, config, listed)
+        _apply_class_settings(vocabulary.pipeline, name, config)
+
+    _add_listed_tokens(vocabulary, folder, listed)
     _assign_roles(vocabulary, folder, config)
+    if is_bare:
+        _assign_frame(vocabulary, name)
+    _apply_frame_settings(vocabulary, folder, config)
     vocabulary.templates = _read_templates(folder, config)
     return vocabulary
+
+
+def _class_of(folder: Path, config: dict[str, Any]) -> str:
+    """A short name for the tokenizer's class: "xlmroberta" for XLMRobertaTokenizerFast or the type xlm-roberta."""
+    model = _read_object(folder / "config.json")
+    name = config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type") or ""
+    name = re.sub(r"tokenizer(fast)?$|[-_]", "", str(name).lower())
+    return _ALIASES_OF_CLASSES.get(name, name)
+
+
+def _read_file(path: Path, name: str, config: dict[str, Any], listed: dict[int, AddedToken]) -> Vocabulary:
+    match path.name, name:
+        case "tokenizer.json", _:
+            return _read_tokenizer_json(path)
+        case "tokenizer.model" | "spiece.model", "t5":
+            return _with_sentinels(read_sentencepiece_model(path), config.get("extra_ids", 100))
+        case ("tokenizer.model", _) | ("spiece.model", ""):
+            return read_sentencepiece_model(path)
+        case "sentencepiece.bpe.model", "xlmroberta":
+            return read_sentencepiece_model(path, fairseq_ids=True)
+        case "tekken.json", _:
+            return from_lists.read_tekken_ranks(path)
+        case "tiktoken.model", "tiktoken":
+            return from_lists.read_kimi_ranks(path, listed)
+        case "tokenizer.tok.json", _:
+            return from_lists.read_grok_ranks(path)
+        case "rwkv_vocab_v20230424.txt", _:
+            first = listed[0].content if 0 in listed else _text_of(config.get("bos_token")) or "<s>"
+            return from_lists.read_rwkv_list(path, first)
+        case "vocab.json", _ if name in _PRE_TOKENIZER_OF_CLASS and not config.get("add_prefix_space"):
+            return from_lists.read_vocab_and_merges(path, _PRE_TOKENIZER_OF_CLASS[name])
+        case "vocab.txt", "bert" | "" if config.get("do_basic_tokenize", True) and not config.get("never_split"):
+            return from_lists.read_wordpiece_list(path, _text_of(config["unk_token"]))
+    kind = config.get("tokenizer_class") or "tokenizer"
+    raise UnsupportedError(f"this {kind} cannot be built from {path}; put the model's tokenizer.json beside it")
+
+
+def _with_sentinels(vocabulary: Vocabulary, count: int) -> Vocabulary:
+    """Add the tokens with which T5 marks the gaps in a text. They are numbered from the end."""
+    if not 0 <= count <= len(vocabulary.pieces):
+        raise ValueError(f"extra_ids cannot be {count}")
+    sentinels = [f"<extra_id_{number}>" for number in reversed(range(count))]
+    for token_id, text in enumerate(sentinels, len(vocabulary.pieces)):
+        vocabulary.added[token_id] = AddedToken(text, special=True, normalized=False)
+    vocabulary.pieces = [*vocabulary.pieces, *sentinels]
+    return vocabulary
+
+
+def _apply_class_settings(pipeline: Tokenizer, name: str, config: dict[str, Any]) -> None:
+    """Where the class has the last word in transformers, even over tokenizer.json."""
+    if isinstance(normalizer := pipeline.normalizer, normalizers.BertNormalizer):
+        normalizer.lowercase = config.get("do_lower_case", normalizer.lowercase)
+        normalizer.strip_accents = config.get("strip_accents", normalizer.strip_accents)
+        normalizer.handle_chinese_chars = config.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
+    # Many of these files keep the blanks at the end of a text, which SentencePiece dropped in training.
+    if name in ("t5", "xlmroberta") and isinstance(pipeline.pre_tokenizer, pre_tokenizers.Metaspace):
+        pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
 
 
 def _read_object(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _read_tokenizer_json(path: Path) -> Vocabulary:
-    with blaming(str(path)):
-        pipeline = Tokenizer.from_str(read_text(path))
-        # Left over from training, these would cut, pad or randomize the prompt.
-        pipeline.no_truncation()
-        pipeline.no_padding()
-        if isinstance(pipeline.model, models.BPE):
-            pipeline.model.dropout = None
+def _text_of(entry: Any) -> str:
+    """The text of a token that the settings name, or nothing."""
+    text = entry.get("content") if isinstance(entry, dict) else entry
+    return text if isinstance(text, str) else ""
 
-        pieces = _pieces_in_order(pipeline.get_vocab())
-        spell, adds_space = _spelling_of(pipeline, path)
-        vocabulary = Vocabulary(pipeline, pieces, spell, adds_space, pipeline.get_added_tokens_decoder())
-        # The post-processor comes in many forms, so see what it does to a text of one token.
-        probe = Tokenizer(models.WordLevel({"text": 0}, "text"))
-        probe.post_processor = pipeline.post_processor
-        framed = probe.encode("text")
-        place = framed.special_tokens_mask.index(0)
-        vocabulary.prefix, vocabulary.suffix = framed.ids[:place], framed.ids[place + 1 :]
-        pair = probe.encode("text", "text")
-        texts = iter((FIRST_TEXT, SECOND_TEXT))
-        entries = zip(pair.ids, pair.special_tokens_mask, pair.type_ids, strict=True)
-        vocabulary.pair = [(token_id if special else next(texts), segment) for token_id, special, segment in entries]
-        if any(token_id >= len(vocabulary.pieces) for token_id in framed.ids + pair.ids):
-            raise ValueError("its post-processor adds a token that is not in the vocabulary")
+
+def _read_tokenizer_json(path: Path) -> Vocabulary:
+    pipeline = Tokenizer.from_str(read_text(path))
+    # Left over from training, these would cut, pad or randomize the prompt.
+    pipeline.no_truncation()
+    pipeline.no_padding()
+    if isinstance(pipeline.model, models.BPE):
+        pipeline.model.dropout = None
+
+    pieces = pipelines.pieces_in_order(pipeline.get_vocab())
+    spell, adds_space = _spelling_of(pipeline, path)
+    vocabulary = Vocabulary(pipeline, pieces, spell, adds_space, pipeline.get_added_tokens_decoder())
+    if (unknown := _unknown_id(pipeline)) is not None:
+        vocabulary.roles["unk"] = unknown
+
+    # The post-processor comes in many forms, so see what it does to texts of one token.
+    probe = Tokenizer(models.WordLevel({"first": 0, "second": 1}, "first"))
+    probe.post_processor = pipeline.post_processor
+    single, pair = probe.encode("first"), probe.encode("first", "second")
+    place = single.special_tokens_mask.index(0)
+    vocabulary.prefix, vocabulary.suffix = single.ids[:place], single.ids[place + 1 :]
+    vocabulary.pair = [
+        (token_id if special else (FIRST_TEXT, SECOND_TEXT)[token_id], segment)
+        for token_id, special, segment in zip(pair.ids, pair.special_tokens_mask, pair.type_ids, strict=True)
+    ]
+    if max(single.ids + [entry for entry, _ in vocabulary.pair]) >= len(pieces):
+        raise ValueError("its post-processor adds a token that is not in the vocabulary")
     return vocabulary
 
 
-def _pieces_in_order(ids: dict[str, int]) -> list[str]:
-    size = max(ids.values(), default=-1) + 1
-    if not 0 < size <= 2 * len(ids) + 1024 or min(ids.values()) < 0:
-        raise ValueError(f"its {len(ids)} tokens are not numbered from 0 up")
-    pieces = [""] * size
-    for piece, token_id in ids.items():
-        pieces[token_id] = piece
-    return pieces
+def _unknown_id(pipeline: Tokenizer) -> int | None:
+    """The token for text that has no other. Many folders name it nowhere else."""
+    if not isinstance(pipeline.model, models.Unigram):
+        text = getattr(pipeline.model, "unk_token", None)
+        return pipeline.token_to_id(text) if text else None
+    # This model has no attribute for it. One that has no such token raises a bare exception.
+    with contextlib.suppress(Exception):
+        (token,) = pipeline.model.tokenize("\U0010ffff")
+        return int(token.id)
+    return None
 
 
 def _steps(component: Any) -> Iterator[dict[str, Any]]:
@@ -112,28 +201,19 @@ def _spelling_of(pipeline: Tokenizer, path: Path) -> tuple[Callable[[str], bytes
     raise UnsupportedError(f"{path} has a decoder that is not supported: {', '.join(steps)}")
 
 
-def _read_vocab_and_merges(folder: Path, config: dict[str, Any]) -> Vocabulary:
-    name = str(config.get("tokenizer_class", "GPT2Tokenizer")).removesuffix("Fast")
-    if name not in _PRE_TOKENIZER_OF_CLASS or config.get("add_prefix_space"):
-        raise UnsupportedError(f"this {name} cannot be built from vocab.json; put its tokenizer.json in {folder}")
-    ids = _read_object(folder / "vocab.json")
-    merges = [
-        line for line in read_text(folder / "merges.txt").splitlines() if line and not line.startswith("#version")
-    ]
-    pre = pipelines.known_pre_tokenizers()[_PRE_TOKENIZER_OF_CLASS[name]]
-    with blaming(f"{folder / 'vocab.json'} with its merges.txt"):
-        pipeline = pipelines.merge_pipeline(ids, merges, replace(pre, nfc=name == "Qwen2Tokenizer"))
-        return Vocabulary(pipeline, _pieces_in_order(ids), spelling.byte_level)
-
-
-def _add_listed_tokens(vocabulary: Vocabulary, folder: Path, config: dict[str, Any]) -> None:
-    """Add the tokens that only the side files list."""
+def _listed_tokens(folder: Path, config: dict[str, Any]) -> dict[int, AddedToken]:
+    """The added tokens that the side files list."""
     with blaming(f"the list of added tokens in {folder}"):
         older = _read_object(folder / "added_tokens.json")
         listed = {int(token_id): AddedToken(text, normalized=False) for text, token_id in older.items()}
         for token_id, entry in (config.get("added_tokens_decoder") or {}).items():
             flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
             listed[int(token_id)] = AddedToken(entry["content"], **flags)
+    return listed
+
+
+def _add_listed_tokens(vocabulary: Vocabulary, folder: Path, listed: dict[int, AddedToken]) -> None:
+    with blaming(f"the list of added tokens in {folder}"):
         pieces = vocabulary.pieces = list(vocabulary.pieces)
         for token_id, token in sorted(listed.items()):
             if token_id == len(pieces):
@@ -145,16 +225,19 @@ def _add_listed_tokens(vocabulary: Vocabulary, folder: Path, config: dict[str, A
 
 
 def _assign_roles(vocabulary: Vocabulary, folder: Path, config: dict[str, Any]) -> None:
+    needed = ("cls_token", "sep_token") if vocabulary.spelling is spelling.wordpiece and not vocabulary.pair else ()
     added_ids = {token.content: token_id for token_id, token in vocabulary.added.items()}
 
     def declare(entry: Any) -> int | None:
         """Make a token that the settings name a control token, and give its id."""
-        text = entry.get("content") if isinstance(entry, dict) else entry
-        if not isinstance(text, str) or not text:
+        if not (text := _text_of(entry)):
             return None
         token_id = added_ids.get(text, vocabulary.pipeline.token_to_id(text))
         if token_id is not None:
-            vocabulary.added.setdefault(token_id, AddedToken(text, normalized=False)).special = True
+            flags = {flag: entry[flag] for flag in ("lstrip", "rstrip") if isinstance(entry, dict) and flag in entry}
+            vocabulary.added.setdefault(token_id, AddedToken(text, normalized=False, **flags)).special = True
+        elif vocabulary.spelling is spelling.byte_level:  # Ordinary text, such as the blank line that ends RWKV's turn.
+            token_id = vocabulary.pipeline.token_to_id(spelling.to_byte_level(text.encode()))
         return token_id
 
     with blaming(str(folder / "tokenizer_config.json")):
@@ -165,7 +248,7 @@ def _assign_roles(vocabulary: Vocabulary, folder: Path, config: dict[str, Any]) 
         for key, entry in (named | (extras if isinstance(extras, dict) else {})).items():
             if (token_id := declare(entry)) is not None:
                 vocabulary.roles[key.removesuffix("_token")] = token_id
-            elif entry and key in ("bos_token", "eos_token"):
+            elif entry and key in ("bos_token", "eos_token", *needed):
                 raise ValueError(f"its {key}, {entry!r}, is not in the vocabulary")
 
     for name in ("generation_config.json", "config.json"):
@@ -183,6 +266,20 @@ def _assign_roles(vocabulary: Vocabulary, folder: Path, config: dict[str, Any]) 
                     vocabulary.roles.setdefault(role, token_id)
                     vocabulary.end_ids.update([token_id] if role == "eos" else [])
 
+
+def _assign_frame(vocabulary: Vocabulary, name: str) -> None:
+    """Set the tokens around a text, which only tokenizer.json records."""
+    if name == "t5":
+        vocabulary.prefix, vocabulary.suffix = [], vocabulary.ids_of("eos")
+    elif vocabulary.spelling is spelling.wordpiece or name in ("roberta", "xlmroberta"):
+        vocabulary.prefix, vocabulary.suffix = vocabulary.ids_of("cls"), vocabulary.ids_of("sep")
+        if vocabulary.spelling is spelling.wordpiece:
+            vocabulary.doubles_separator, vocabulary.segment_count = False, 2
+    elif vocabulary.prefix:
+        vocabulary.prefix = vocabulary.ids_of("bos")
+
+
+def _apply_frame_settings(vocabulary: Vocabulary, folder: Path, config: dict[str, Any]) -> None:
     for key, role, frame in [("add_bos_token", "bos", vocabulary.prefix), ("add_eos_token", "eos", vocabulary.suffix)]:
         wanted = config.get(key)
         if not isinstance(wanted, bool | None):

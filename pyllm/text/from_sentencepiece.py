@@ -1,4 +1,4 @@
-"""Reads a vocabulary from SentencePiece's `tokenizer.model`, a protocol buffer of which few fields matter."""
+"""Reads a vocabulary from a SentencePiece model, a protocol buffer of which few fields matter."""
 
 import io
 import struct
@@ -8,37 +8,52 @@ from typing import Any
 
 from pyllm.errors import UnsupportedError
 from pyllm.text.from_gguf import TokenType, sentencepiece_vocabulary
-from pyllm.text.vocabulary import Vocabulary, blaming
+from pyllm.text.vocabulary import Vocabulary
 
 # Field numbers, from sentencepiece_model.proto.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _TYPE = 1, 2, 3
 _ALGORITHM, _UNIGRAM, _BPE = 3, 1, 2
+_SPACE_AS_SUFFIX, _BOS_PIECE, _EOS_PIECE = 24, 46, 47
 _CHARACTER_MAP, _ADD_SPACE, _COLLAPSE_SPACES = 2, 3, 4
 
 
-def read_sentencepiece_model(path: Path) -> Vocabulary:
-    """The vocabulary of a BPE model that leaves its text unnormalized, as language models' do."""
-    with blaming(str(path)):
-        model = _fields(path.read_bytes())
-        entries = [_fields(entry) for entry in model[_PIECES]]
-        if not entries:
-            raise ValueError("it holds no tokens")
-        trainer, normalizer = _fields(b"".join(model[_TRAINER])), _fields(b"".join(model[_NORMALIZER]))
-        if (
-            _last(trainer, _ALGORITHM, _UNIGRAM) != _BPE
-            or _last(normalizer, _CHARACTER_MAP, b"")
-            or _last(normalizer, _COLLAPSE_SPACES, True)
-        ):
-            raise UnsupportedError(
-                f"{path} is not plain BPE without normalization; put the model's tokenizer.json beside it"
-            )
-        return sentencepiece_vocabulary(
-            [_last(entry, _TEXT, b"").decode() for entry in entries],
-            [_last(entry, _TYPE, TokenType.NORMAL) for entry in entries],
-            [struct.unpack("<f", _last(entry, _SCORE, bytes(4)))[0] for entry in entries],
-            bool(_last(normalizer, _ADD_SPACE, True)),
-        )
+def read_sentencepiece_model(path: Path, *, fairseq_ids: bool = False) -> Vocabulary:
+    """The vocabulary of a BPE or Unigram model. `fairseq_ids` numbers the tokens as XLM-RoBERTa does."""
+    model = _fields(path.read_bytes())
+    tokens = [
+        (_last(entry, _TEXT, b"").decode(), _last(entry, _TYPE, TokenType.NORMAL), _score(entry))
+        for entry in map(_fields, model[_PIECES])
+    ]
+    if not tokens:
+        raise ValueError("it holds no tokens")
+    if fairseq_ids:
+        *first, mask = [(piece, TokenType.CONTROL, 0.0) for piece in ("<s>", "<pad>", "</s>", "<mask>")]
+        tokens = [*first, ("<unk>", TokenType.UNKNOWN, 0.0), *tokens[3:], mask]
+    trainer, normalizer = _fields(b"".join(model[_TRAINER])), _fields(b"".join(model[_NORMALIZER]))
+    algorithm = _last(trainer, _ALGORITHM, _UNIGRAM)
+    if algorithm not in (_UNIGRAM, _BPE) or _last(trainer, _SPACE_AS_SUFFIX, False):
+        raise UnsupportedError(f"{path} is not plain BPE or Unigram; put the model's tokenizer.json beside it")
+
+    pieces, types, scores = zip(*tokens, strict=True)
+    vocabulary = sentencepiece_vocabulary(
+        pieces,
+        types,
+        scores,
+        unigram=algorithm == _UNIGRAM,
+        add_space=bool(_last(normalizer, _ADD_SPACE, True)),
+        collapse_spaces=bool(_last(normalizer, _COLLAPSE_SPACES, True)),
+        character_map=_last(normalizer, _CHARACTER_MAP, b""),
+    )
+    for role, number, default in [("bos", _BOS_PIECE, b"<s>"), ("eos", _EOS_PIECE, b"</s>")]:
+        if (piece := _last(trainer, number, default).decode()) in pieces:
+            vocabulary.roles[role] = pieces.index(piece)
+    vocabulary.prefix = vocabulary.ids_of("bos")
+    return vocabulary
+
+
+def _score(entry: dict[int, list[Any]]) -> float:
+    return float(struct.unpack("<f", _last(entry, _SCORE, bytes(4)))[0])
 
 
 def _last(fields: dict[int, list[Any]], number: int, default: Any) -> Any:

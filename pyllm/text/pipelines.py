@@ -1,9 +1,11 @@
 """Builds `tokenizers` pipelines from bare lists of tokens."""
 
 import functools
+import itertools
+import operator
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from pyllm.errors import ModelFileError
 from pyllm.text.spelling import SPACE_MARK
+
+_AVOIDED_SCORE = -1e4  # Below the sum of any real tokens' scores.
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,24 @@ def index_pieces(pieces: Sequence[str]) -> dict[str, int]:
         return ids
     ids = {}
     for token_id, piece in enumerate(pieces):
-        ids[piece if piece not in ids and _is_unicode(piece) else f"\0 unreachable {token_id}"] = token_id
+        ids[piece if piece not in ids and _is_unicode(piece) else unreachable(token_id)] = token_id
     return ids
+
+
+def unreachable(token_id: int) -> str:
+    """A name for a token that no text must produce."""
+    return f"\0 unreachable {token_id}"
+
+
+def pieces_in_order(ids: Mapping[str, int]) -> list[str]:
+    """The piece of each id. An id that the numbering skips has an empty one."""
+    size = max(ids.values(), default=-1) + 1
+    if not 0 < size <= 2 * len(ids) + 1024 or min(ids.values()) < 0:
+        raise ValueError(f"its {len(ids)} tokens are not numbered from 0 up")
+    pieces = [""] * size
+    for piece, token_id in ids.items():
+        pieces[token_id] = piece
+    return pieces
 
 
 def merge_pipeline(
@@ -90,24 +110,92 @@ def merge_pipeline(
     if pre.drop_blanks:
         splitting.append(pre_tokenizers.WhitespaceSplit())
     if not pre.characters:
-        splitting.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+        splitting.append(_to_byte_level())
     pipeline.pre_tokenizer = pre_tokenizers.Sequence(splitting)
     return pipeline
 
 
-def score_pipeline(ids: dict[str, int], scores: Mapping[str, float], unknown: str | None, add_space: bool) -> Tokenizer:
-    """SentencePiece's BPE, which joins whichever two neighbours make the token with the best score."""
-    pairs = [
-        (left, right)
-        for piece in sorted(scores, key=scores.__getitem__, reverse=True)
-        for cut in range(len(piece) - 1, 0, -1)
-        if (right := piece[cut:]) in scores and (left := piece[:cut]) in scores
-    ]
-    pipeline = Tokenizer(models.BPE(ids, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    # Not the Metaspace pre-tokenizer: it adds no space to a text that starts with one, and SentencePiece does.
-    steps: list[normalizers.Normalizer] = [normalizers.Prepend(SPACE_MARK)] if add_space else []
-    pipeline.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE_MARK)])
+def rank_pipeline(ids: dict[str, int], ranks: Mapping[str, int], split: Iterable[str]) -> Tokenizer:
+    """tiktoken's BPE over bytes, which joins whichever two neighbours make the token with the lowest rank."""
+    pipeline = Tokenizer(models.BPE(ids, _every_merge(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True))
+    splitting = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in split]
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splitting, _to_byte_level()])
     return pipeline
+
+
+def score_pipeline(ids: dict[str, int], scores: Mapping[str, float], unknown: str) -> Tokenizer:
+    """SentencePiece's BPE, which joins whichever two neighbours make the token with the best score."""
+    merges = _every_merge(sorted(scores, key=scores.__getitem__, reverse=True))
+    return Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+
+
+def unigram_pipeline(ids: dict[str, int], scores: Mapping[str, float], unknown: str, has_bytes: bool) -> Tokenizer:
+    """SentencePiece's Unigram, which takes the split with the best sum of scores. Tokens without one are avoided."""
+    entries = [(piece, scores.get(piece, _AVOIDED_SCORE)) for piece in pieces_in_order(ids)]
+    return Tokenizer(models.Unigram(entries, ids[unknown], has_bytes))
+
+
+def sentencepiece_normalizer(
+    *, add_space: bool, collapse_spaces: bool = False, character_map: bytes = b""
+) -> normalizers.Normalizer:
+    """What SentencePiece does to a text before either algorithm."""
+    steps: list[normalizers.Normalizer] = []
+    if character_map:
+        # The map is the size of a trie, the trie, and the replacements. The library would allocate any size.
+        if not 0 < int.from_bytes(character_map[:4], "little") < len(character_map) - 4:
+            raise ValueError("its precompiled_charsmap is cut short")
+        steps.append(normalizers.Precompiled(character_map))
+    if collapse_spaces:
+        steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
+    if add_space:
+        # Not the Metaspace pre-tokenizer: it adds no space to a text that starts with one, and SentencePiece does.
+        steps.append(normalizers.Prepend(SPACE_MARK))
+    return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE_MARK)])
+
+
+def wordpiece_pipeline(
+    ids: dict[str, int], unknown: str, *, lowercase: bool = True, strip_accents: bool | None = None
+) -> Tokenizer:
+    """BERT's WordPiece. By default it strips accents if it lowercases."""
+    pipeline = Tokenizer(models.WordPiece(ids, unk_token=unknown))
+    pipeline.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    pipeline.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    return pipeline
+
+
+def longest_match_pipeline(ids: dict[str, int], pieces: Collection[str], unknown: str | None = None) -> Tokenizer:
+    """RWKV's rule: at each place, the longest of `pieces` that fits. They are spelled in GPT-2's byte alphabet."""
+    if not any(pieces):
+        raise ValueError("it has no ordinary tokens")
+    pipeline = Tokenizer(models.WordLevel(ids, unk_token=unknown))
+    longest = pre_tokenizers.Split(Regex(_trie_pattern(sorted(set(pieces) - {""}))), "isolated")
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([_to_byte_level(), longest])
+    return pipeline
+
+
+def _trie_pattern(pieces: list[str], depth: int = 0) -> str:
+    """A pattern for the longest of some sorted pieces, from the end of the `depth` characters that they share."""
+    if len(pieces) == 1:
+        return re.escape(pieces[0][depth:])
+    may_end = len(pieces[0]) == depth
+    branches = itertools.groupby(pieces[may_end:], operator.itemgetter(depth))
+    choices = "|".join(re.escape(letter) + _trie_pattern(list(group), depth + 1) for letter, group in branches)
+    return f"(?:{choices}){'?' * may_end}"
+
+
+def _every_merge(pieces: Sequence[str]) -> list[tuple[str, str]]:
+    """Each way to make each piece from two others, in the order of the pieces."""
+    known = set(pieces)
+    return [
+        (left, right)
+        for piece in pieces
+        for cut in range(len(piece) - 1, 0, -1)
+        if (right := piece[cut:]) in known and (left := piece[:cut]) in known
+    ]
+
+
+def _to_byte_level() -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 
 
 def _is_unicode(text: str) -> bool:

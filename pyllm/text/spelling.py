@@ -10,6 +10,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _BYTE_OF_LETTER = {chr(byte): byte for byte in range(256) if byte not in _INVISIBLE}
 _BYTE_OF_LETTER |= {chr(0x100 + index): byte for index, byte in enumerate(_INVISIBLE)}
+_LETTER_OF_BYTE = {byte: letter for letter, byte in _BYTE_OF_LETTER.items()}
 
 
 def literal(piece: str) -> bytes:
@@ -25,6 +26,11 @@ def byte_level(piece: str) -> bytes:
         return literal(piece)
 
 
+def to_byte_level(data: bytes) -> str:
+    """The inverse of `byte_level`."""
+    return data.decode("latin-1").translate(_LETTER_OF_BYTE)
+
+
 def sentencepiece(piece: str) -> bytes:
     """A mark for the space, and `<0xNN>` for a single byte."""
     if match := _BYTE_TOKEN.fullmatch(piece):
@@ -33,5 +39,5 @@ def sentencepiece(piece: str) -> bytes:
 
 
 def wordpiece(piece: str) -> bytes:
-    """Every token starts a word, unless it starts with `##`."""
-    return literal(piece[2:] if piece.startswith("##") else " " + piece)
+    """Every token starts a word, unless it starts with `##` or with a mark that ends a clause."""
+    return literal(piece.removeprefix("##") if piece.startswith(("##", *".,?!")) else " " + piece)

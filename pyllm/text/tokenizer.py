@@ -29,6 +29,7 @@ class Tokenizer:
         self._encoder = Encoder(vocabulary)
         self._end_ids = frozenset(vocabulary.end_ids)
         self._control_ids = frozenset(vocabulary.controls.values())
+        self._hidden_ids = vocabulary.hidden_ids()
         self._bytes: dict[int, bytes] = {}  # Filled on demand: spelling out a whole vocabulary would delay the start.
 
     @classmethod
@@ -88,14 +89,14 @@ class Tokenizer:
         """The text of some token ids, without control tokens unless `show_special`. Invalid UTF-8 becomes U+FFFD."""
         if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
             raise ArgumentError(f"decode takes a sequence of token ids, not {type(ids).__name__}")
-        hidden = () if show_special else self._control_ids
+        hidden = () if show_special else self._hidden_ids
         data = b"".join([self._spell(token_id) for token_id in map(self._checked, ids) if token_id not in hidden])
         return data.removeprefix(b" " if self._vocabulary.adds_space else b"").decode(errors="replace")
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token adds to the text: perhaps part of a character, and none for a control token."""
         token_id = self._checked(token_id)
-        return b"" if token_id in self._control_ids else self._spell(token_id)
+        return b"" if token_id in self._hidden_ids else self._spell(token_id)
 
     def piece(self, token_id: int) -> str:
         """A token for display: its text or a control token's name, with `\\xNN` for parts of characters."""

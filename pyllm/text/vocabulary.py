@@ -20,9 +20,16 @@ _END_OF_TURN = frozenset(
         *("<|im_end|>", "<|ifm|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
         *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
         *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<eos>", "</s>"),
-        *("<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "[e~["),
+        *("<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "[e~[", "<|eos|>", "<|role_end|>"),
     }
 )
+# These end a turn only in a vocabulary that has the token before the colon: GLM's and Grok-2's.
+_END_OF_TURN_BESIDE = {"[gMASK]": ("<|user|>", "<|observation|>"), "<|eos|>": ("<|separator|>",)}
+
+# A reply cannot be read without the tokens that mark its reasoning and its tool calls. Gemma 4's template looks for
+# its markers in earlier replies, so they are ordinary added tokens. gpt-oss's also delimit turns, so they are controls.
+_GEMMA_MARKERS = frozenset({"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'})
+_HARMONY_MARKERS = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
 
 _ROLE_KEYS = {
     "bos": "tokenizer.ggml.bos_token_id",
@@ -59,6 +66,8 @@ class Vocabulary:
     """Ids by what they are for: "bos", "eos", "unk" and so on."""
     prefix: list[int] = field(default_factory=list)
     suffix: list[int] = field(default_factory=list)
+    fixed_frame: bool = False
+    """Whether the model needs its prefix and suffix whatever the file says, so that only an override changes them."""
     pair: list[tuple[int, int]] | None = None
     """The entries of the template for two texts, each with its segment, if the file spells it out."""
     doubles_separator: bool | None = None
@@ -70,7 +79,8 @@ class Vocabulary:
 
     def configure(self, metadata: Metadata) -> None:
         """Apply the metadata's settings over the reader's, then settle which tokens are control and end tokens."""
-        old_bos, old_frame = self.roles.get("bos"), (self.prefix, self.suffix)
+        old_roles, old_frame = dict(self.roles), (self.prefix, self.suffix)
+        heeded = metadata.unused_overrides() if self.fixed_frame else metadata
         for role, key in _ROLE_KEYS.items():
             if key not in metadata:
                 continue
@@ -81,10 +91,13 @@ class Vocabulary:
                 self.roles.pop(role, None)
             else:
                 raise ModelFileError(f"{key} is {token_id}, but the vocabulary has {len(self.pieces)} tokens")
-        if _ADD_BOS_KEY in metadata or self.prefix == [old_bos]:
-            self.prefix = self.ids_of("bos") if metadata.flag(_ADD_BOS_KEY, True) else []
-        if _ADD_EOS_KEY in metadata:
-            self.suffix = self.ids_of("eos") if metadata.flag(_ADD_EOS_KEY) else []
+
+        def framing(ids: list[int], key: str, role: str) -> list[int]:
+            if key in heeded and not metadata.flag(key):
+                return []
+            return self.ids_of(role) if ids == [old_roles.get(role)] or (key in heeded and not ids) else ids
+
+        self.prefix, self.suffix = framing(self.prefix, _ADD_BOS_KEY, "bos"), framing(self.suffix, _ADD_EOS_KEY, "eos")
         if _ADD_SEP_KEY in metadata:
             self.doubles_separator = metadata.flag(_ADD_SEP_KEY)
         if _ADD_SEP_KEY in metadata or old_frame != (self.prefix, self.suffix):
@@ -100,6 +113,11 @@ class Vocabulary:
         """The ids of those of the roles that the model has."""
         return [self.roles[role] for role in roles if role in self.roles]
 
+    def hidden_ids(self) -> frozenset[int]:
+        """The control tokens that have no text in the output."""
+        shown = _HARMONY_MARKERS if {"<|channel|>", "<|return|>"} <= self.controls.keys() else frozenset()
+        return frozenset(token_id for text, token_id in self.controls.items() if text not in shown)
+
     def pair_template(self) -> list[tuple[int, int]]:
         """The token ids around and between two texts, with `FIRST_TEXT` and `SECOND_TEXT`, and each one's segment."""
         if self.pair is not None:
@@ -111,7 +129,9 @@ class Vocabulary:
         return [(entry, 0) for entry in first] + [(entry, segment) for entry in second]
 
     def _well_known_ends(self) -> Iterator[int]:
-        found = {token.content: token_id for token_id, token in self.added.items() if token.content in _END_OF_TURN}
+        ids = {token.content: token_id for token_id, token in self.added.items()}
+        ends = _END_OF_TURN.union(*(texts for sign, texts in _END_OF_TURN_BESIDE.items() if sign in ids))
+        found = {text: ids[text] for text in ends & ids.keys()}
         if "<|return|>" in found or "<|calls|>" in found:
             found.pop("<|end|>", None)  # In these formats it ends one message of a turn that goes on.
         if "</s>" in found and not self.added[found["</s>"]].special and self.ids_of("bos") != [found["</s>"] - 1]:
@@ -129,7 +149,9 @@ class Vocabulary:
                 self.added[token_id] = AddedToken(piece, normalized=False)
         for token_id, token in self.added.items():
             text = token.content
-            if token_id in structural or text[:2] + text[-2:] in ("<||>", "<｜｜>") or text == "<start_of_turn>":
+            if text in _GEMMA_MARKERS and token_id not in structural:
+                token.special = False
+            elif token_id in structural or text[:2] + text[-2:] in ("<||>", "<｜｜>") or text == "<start_of_turn>":
                 token.special = True
             if token.special:
                 self.controls[text] = token_id
@@ -142,5 +164,7 @@ def blaming(source: str) -> Iterator[None]:
         yield
     except (Error, MemoryError, Warning, KeyboardInterrupt, SystemExit):
         raise
+    except KeyError as error:
+        raise ModelFileError(f"{source} is not valid: it lacks {error}") from error
     except BaseException as error:
         raise ModelFileError(f"{source} is not valid: {' '.join(str(error).split())}") from error
