@@ -1,19 +1,17 @@
 """Reads a vocabulary from a Hugging Face folder."""
 
-import contextlib
-import json
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import read_json, read_text
-from pyllm.text import from_lists, pipelines, spelling
+from pyllm.text import from_lists, spelling
 from pyllm.text.from_sentencepiece import read_sentencepiece_model
-from pyllm.text.vocabulary import FIRST_TEXT, SECOND_TEXT, Vocabulary, blaming
+from pyllm.text.from_tokenizer_json import read_tokenizer_json
+from pyllm.text.vocabulary import Vocabulary, blaming
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -79,7 +77,7 @@ def _class_of(folder: Path, config: dict[str, Any]) -> str:
 def _read_file(path: Path, name: str, config: dict[str, Any], listed: dict[int, AddedToken]) -> Vocabulary:
     match path.name, name:
         case "tokenizer.json", _:
-            return _read_tokenizer_json(path)
+            return read_tokenizer_json(path)
         case "tokenizer.model" | "spiece.model", "t5":
             return _with_sentinels(read_sentencepiece_model(path), config.get("extra_ids", 100))
         case ("tokenizer.model", _) | ("spiece.model", ""):
@@ -121,7 +119,8 @@ def _apply_class_settings(pipeline: Tokenizer, name: str, config: dict[str, Any]
         normalizer.strip_accents = config.get("strip_accents", normalizer.strip_accents)
         normalizer.handle_chinese_chars = config.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
     # Many of these files keep the blanks at the end of a text, which SentencePiece dropped in training.
-    if name in ("t5", "xlmroberta") and isinstance(pipeline.pre_tokenizer, pre_tokenizers.Metaspace):
+    marks_words = getattr(pipeline.pre_tokenizer, "prepend_scheme", "never") != "never"
+    if name in ("t5", "xlmroberta") and marks_words:
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
 
 
@@ -133,72 +132,6 @@ def _text_of(entry: Any) -> str:
     """The text of a token that the settings name, or nothing."""
     text = entry.get("content") if isinstance(entry, dict) else entry
     return text if isinstance(text, str) else ""
-
-
-def _read_tokenizer_json(path: Path) -> Vocabulary:
-    pipeline = Tokenizer.from_str(read_text(path))
-    # Left over from training, these would cut, pad or randomize the prompt.
-    pipeline.no_truncation()
-    pipeline.no_padding()
-    if isinstance(pipeline.model, models.BPE):
-        pipeline.model.dropout = None
-
-    pieces = pipelines.pieces_in_order(pipeline.get_vocab())
-    spell, adds_space = _spelling_of(pipeline, path)
-    vocabulary = Vocabulary(pipeline, pieces, spell, adds_space, pipeline.get_added_tokens_decoder())
-    if (unknown := _unknown_id(pipeline)) is not None:
-        vocabulary.roles["unk"] = unknown
-
-    # The post-processor comes in many forms, so see what it does to texts of one token.
-    probe = Tokenizer(models.WordLevel({"first": 0, "second": 1}, "first"))
-    probe.post_processor = pipeline.post_processor
-    single, pair = probe.encode("first"), probe.encode("first", "second")
-    place = single.special_tokens_mask.index(0)
-    vocabulary.prefix, vocabulary.suffix = single.ids[:place], single.ids[place + 1 :]
-    vocabulary.pair = [
-        (token_id if special else (FIRST_TEXT, SECOND_TEXT)[token_id], segment)
-        for token_id, special, segment in zip(pair.ids, pair.special_tokens_mask, pair.type_ids, strict=True)
-    ]
-    if max(single.ids + [entry for entry, _ in vocabulary.pair]) >= len(pieces):
-        raise ValueError("its post-processor adds a token that is not in the vocabulary")
-    return vocabulary
-
-
-def _unknown_id(pipeline: Tokenizer) -> int | None:
-    """The token for text that has no other. Many folders name it nowhere else."""
-    if not isinstance(pipeline.model, models.Unigram):
-        text = getattr(pipeline.model, "unk_token", None)
-        return pipeline.token_to_id(text) if text else None
-    # This model has no attribute for it. One that has no such token raises a bare exception.
-    with contextlib.suppress(Exception):
-        (token,) = pipeline.model.tokenize("\U0010ffff")
-        return int(token.id)
-    return None
-
-
-def _steps(component: Any) -> Iterator[dict[str, Any]]:
-    """The settings of a pipeline component, or of each of its parts if it is a sequence."""
-    pending = [json.loads(component.__getstate__())] if component is not None else []
-    while pending:
-        step = pending.pop()
-        pending += step.get("decoders", []) + step.get("pretokenizers", [])
-        yield step
-
-
-def _spelling_of(pipeline: Tokenizer, path: Path) -> tuple[Callable[[str], bytes], bool]:
-    """How tokens are spelled and whether a space is added. The file's decoder cannot stream, so it is not run."""
-    steps = {step["type"]: step for step in _steps(pipeline.decoder or pipeline.pre_tokenizer)}
-    if "ByteLevel" in steps:
-        return spelling.byte_level, False
-    if "Metaspace" in steps:
-        return spelling.sentencepiece, steps["Metaspace"]["prepend_scheme"] != "never"
-    if "ByteFallback" in steps or "Replace" in steps:
-        return spelling.sentencepiece, "Strip" in steps
-    if "WordPiece" in steps or pipeline.decoder is None:
-        return spelling.wordpiece, True
-    if "Fuse" in steps:
-        return spelling.literal, False
-    raise UnsupportedError(f"{path} has a decoder that is not supported: {', '.join(steps)}")
 
 
 def _listed_tokens(folder: Path, config: dict[str, Any]) -> dict[int, AddedToken]:

@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from pyllm.errors import ModelFileError
 from pyllm.text.spelling import SPACE_MARK
 
-_AVOIDED_SCORE = -1e4  # Below the sum of any real tokens' scores.
+AVOIDED_SCORE = -1e4  # Below the sum of any real tokens' scores.
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def score_pipeline(ids: dict[str, int], scores: Mapping[str, float], unknown: st
 
 def unigram_pipeline(ids: dict[str, int], scores: Mapping[str, float], unknown: str, has_bytes: bool) -> Tokenizer:
     """SentencePiece's Unigram, which takes the split with the best sum of scores. Tokens without one are avoided."""
-    entries = [(piece, scores.get(piece, _AVOIDED_SCORE)) for piece in pieces_in_order(ids)]
+    entries = [(piece, scores.get(piece, AVOIDED_SCORE)) for piece in pieces_in_order(ids)]
     return Tokenizer(models.Unigram(entries, ids[unknown], has_bytes))
 
 

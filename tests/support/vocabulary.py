@@ -78,6 +78,20 @@ def sentencepiece_metadata():
     }
 
 
+def wordpiece_metadata(tokens):
+    """The GGUF keys of a BERT vocabulary, given as in vocab.txt. GGUF marks the tokens that start a word."""
+    controls = {"[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"}
+    return {
+        "tokenizer.ggml.model": "bert",
+        "tokenizer.ggml.tokens": [t if t in controls else t[2:] if t.startswith("##") else "▁" + t for t in tokens],
+        "tokenizer.ggml.token_type": [CONTROL if token in controls else NORMAL for token in tokens],
+        "tokenizer.ggml.token_type_count": 2,
+        "tokenizer.ggml.bos_token_id": tokens.index("[CLS]"),
+        "tokenizer.ggml.seperator_token_id": tokens.index("[SEP]"),
+        "tokenizer.ggml.unknown_token_id": tokens.index("[UNK]"),
+    }
+
+
 def write_vocabulary_gguf(path, metadata):
     """Write a GGUF file with no tensors, and return its path."""
     import gguf
@@ -85,7 +99,7 @@ def write_vocabulary_gguf(path, metadata):
     writer = gguf.GGUFWriter(path, "llama")
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(key, value, kind)
+        writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY if type(value) is bytes else kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

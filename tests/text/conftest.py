@@ -1,4 +1,6 @@
 import itertools
+import json
+import subprocess
 
 import pytest
 
@@ -11,6 +13,17 @@ def from_metadata(tmp_path):
     """A function from GGUF keys to the tokenizer of a file that holds them."""
     paths = (tmp_path / f"{number}.gguf" for number in itertools.count())
     return lambda metadata, **options: Tokenizer.load(write_vocabulary_gguf(next(paths), metadata), **options)
+
+
+@pytest.fixture(scope="session")
+def llama_tokenize(llama_tool):
+    """A function from a GGUF file and a text to llama.cpp's ids, with special tokens added and parsed."""
+
+    def run(path, text):
+        command = [llama_tool("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape"]
+        return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+
+    return run
 
 
 @pytest.fixture(params=["gguf", "folder"])

@@ -111,30 +111,46 @@ def test_vocab_and_merges_alone(folder):
         Tokenizer.load(folder)
 
 
-def test_tokenizer_model_alone_agrees_with_sentencepiece(tmp_path):
+def train_sentencepiece(folder, **options):
     sentencepiece = pytest.importorskip("sentencepiece")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(samples.PROSE_AND_CODE * 3),
+        model_prefix=str(folder / "tokenizer"),
+        vocab_size=800,
+        hard_vocab_limit=False,
+        num_threads=1,
+        minloglevel=2,
+        **options,
+    )
+    return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
 
-    def train(algorithm):
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(samples.PROSE_AND_CODE * 3),
-            model_prefix=str(tmp_path / "tokenizer"),
-            model_type=algorithm,
-            vocab_size=800,
-            hard_vocab_limit=False,
-            byte_fallback=True,
-            normalization_rule_name="identity",
-            remove_extra_whitespaces=False,
-            num_threads=1,
-            minloglevel=2,
-        )
-        return sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
 
-    theirs, ours = train("bpe"), Tokenizer.load(tmp_path)
-    for text in samples.EVERYTHING:
-        assert ours.encode(text, add_special=True) == theirs.encode(text, add_bos=True)
-        assert ours.decode(theirs.encode(text)) == text
-    train("unigram")
-    with pytest.raises(UnsupportedError, match="not plain BPE"):
+@pytest.mark.parametrize("algorithm", ["bpe", "unigram"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False},
+        {"byte_fallback": True, "pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "bos_piece": "<bos>"},
+        {"add_dummy_prefix": False},
+    ],
+)
+def test_tokenizer_model_alone_agrees_with_sentencepiece(tmp_path, algorithm, options):
+    theirs, ours = train_sentencepiece(tmp_path, model_type=algorithm, **options), Tokenizer.load(tmp_path)
+    assert (ours.bos_id, ours.eos_id) == (theirs.bos_id(), theirs.eos_id())
+    # Unigram scores "44|444" as it does "444|44". `tokenizers` drops the second of two accents as it normalizes.
+    comparable = sorted if algorithm == "unigram" else list
+    for text in [*samples.EVERYTHING, "", "  ", "a</s> <0x41>"]:
+        text = text if "normalization_rule_name" in options else text.replace("\u0323", "")
+        ids = theirs.encode(text, add_bos=True)
+        assert comparable(ours.encode(text, add_special=True)) == comparable(ids)
+        if theirs.unk_id() not in ids:
+            assert ours.decode(ids) == theirs.decode(ids)
+
+
+@pytest.mark.parametrize("options", [{"model_type": "char"}, {"treat_whitespace_as_suffix": True}])
+def test_other_sentencepiece_models_are_refused(tmp_path, options):
+    train_sentencepiece(tmp_path, **options)
+    with pytest.raises(UnsupportedError, match="not plain BPE or Unigram"):
         Tokenizer.load(tmp_path)
 
 

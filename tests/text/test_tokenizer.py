@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pyllm.errors import ArgumentError, ModelFileError, ModelWarning, UnsupportedError
-from pyllm.text import Tokenizer, encode_chat, encode_prompt
+from pyllm.text import TextStream, Tokenizer, encode_chat, encode_prompt
 from tests.support.vocabulary import (
     CONTROL,
     END_OF_TEXT,
@@ -33,7 +33,7 @@ def extended(metadata, types):
     return metadata
 
 
-@pytest.mark.parametrize("name", ["deepseek-llm", "falcon", "gpt-2", "llama-spm", "phi-3"])
+@pytest.mark.parametrize("name", ["bert-bge", "deepseek-llm", "falcon", "gpt-2", "llama-spm", "phi-3"])
 def test_real_vocabularies_give_the_expected_ids(name, test_data):
     path = test_data / f"vocab/ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
@@ -41,16 +41,15 @@ def test_real_vocabularies_give_the_expected_ids(name, test_data):
     tokenizer = Tokenizer.load(path)
     assert len(texts) > 40
     assert [tokenizer.encode(text) for text in texts] == expected
-    assert [tokenizer.decode(ids) for ids in expected] == texts
+    if name != "bert-bge":  # WordPiece loses case and blanks.
+        assert [tokenizer.decode(ids) for ids in expected] == texts
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "phi-3"])
-def test_sentencepiece_prompts_agree_with_llama_tokenize(name, test_data, llama_tool):
+def test_sentencepiece_prompts_agree_with_llama_tokenize(name, test_data, llama_tokenize):
     path = test_data / f"vocab/ggml-vocab-{name}.gguf"
     text = "\n".join([*samples.EVERYTHING, "<|user|>\n Hi<|end|>\n<|assistant|>a</s> b<s>c <|endoftext|> d"])
-    command = [llama_tool("llama-tokenize"), "-m", path, "--stdin", "--ids", "--no-escape"]
-    printed = subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout.decode()
-    assert str(encode_prompt(Tokenizer.load(path), text)) == printed.strip()
+    assert encode_prompt(Tokenizer.load(path), text) == llama_tokenize(path, text)
 
 
 def test_phi3_end_tokens_are_control_tokens_though_the_file_says_otherwise(test_data):
@@ -121,6 +120,11 @@ def test_eos_is_added_to_texts_but_not_to_prompts(from_metadata):
         ({"<|eot_id|>": CONTROL, "<end_of_turn>": USER_DEFINED, "<|user|>": CONTROL}, {"<|eot_id|>", "<end_of_turn>"}),
         ({"<|end|>": CONTROL}, {"<|end|>"}),
         ({"<|end|>": CONTROL, "<|return|>": CONTROL, "<|call|>": CONTROL}, {"<|return|>", "<|call|>"}),
+        ({"[gMASK]": CONTROL, "<|user|>": CONTROL, "<|observation|>": CONTROL}, {"<|user|>", "<|observation|>"}),
+        ({"<|eos|>": CONTROL, "<|separator|>": CONTROL}, {"<|eos|>", "<|separator|>"}),
+        ({"<|separator|>": CONTROL, "<|role_end|>": CONTROL}, {"<|role_end|>"}),
+        ({"[EOS]": CONTROL, "[EOT]": CONTROL, "<|im_middle|>": CONTROL}, {"[EOS]", "[EOT]"}),
+        ({"<turn|>": CONTROL, "<|tool_response>": USER_DEFINED, "<|turn>": CONTROL}, {"<turn|>", "<|tool_response>"}),
         ({"</s>": NORMAL}, set()),
         ({"<b>": USER_DEFINED, "</s>": USER_DEFINED}, set()),
     ],
@@ -128,6 +132,18 @@ def test_eos_is_added_to_texts_but_not_to_prompts(from_metadata):
 def test_well_known_end_tokens(from_metadata, types, ends):
     tokenizer = from_metadata(extended(bpe_metadata(), types))
     assert set(map(tokenizer.piece, tokenizer.end_ids - {END_OF_TEXT, IM_END})) == ends
+
+
+def test_the_markers_of_reasoning_appear_in_the_output(from_metadata):
+    harmony = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>"]
+    tokenizer = from_metadata(extended(bpe_metadata(), dict.fromkeys(harmony, CONTROL)))
+    reply = "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>final<|message|>b"
+    ids = tokenizer.encode(reply + "<|return|>", parse_special=True)
+    assert tokenizer.decode(ids) == "".join(map(TextStream(tokenizer).push, ids)) == reply
+    assert max(tokenizer.encode(reply)) < VOCAB_SIZE
+
+    tokenizer = from_metadata(extended(bpe_metadata(), dict.fromkeys(["<|channel>", '<|"|>', "<|turn>"], CONTROL)))
+    assert tokenizer.decode(range(VOCAB_SIZE, VOCAB_SIZE + 3)) == '<|channel><|"|>'
 
 
 def test_declared_end_tokens(from_metadata):
@@ -173,7 +189,7 @@ def test_a_missing_pre_tokenizer_warns(from_metadata):
 @pytest.mark.parametrize(
     ("key", "value", "error", "message"),
     [
-        ("model", "rwkv", UnsupportedError, "'rwkv'"),
+        ("model", "plamo2", UnsupportedError, "'plamo2'"),
         ("model", "none", ModelFileError, "no vocabulary"),
         ("model", "no_vocab", ModelFileError, "no vocabulary"),
         ("tokens", 7, ModelFileError, "tokenizer.ggml.tokens"),
