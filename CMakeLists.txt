@@ -24,7 +24,7 @@ enable_language(CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_graph NO_EXTRAS csrc/bind/weights.cpp csrc/bind/tensors.cpp)
+pybind11_add_module(_graph NO_EXTRAS csrc/bind/weights.cpp csrc/bind/tensors.cpp csrc/bind/ops.cpp)
 target_compile_options(_graph PRIVATE ${warnings} -Os)
 
 file(GLOB runtime_sources CONFIGURE_DEPENDS pyllm/_runtime/*)

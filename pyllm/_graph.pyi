@@ -59,11 +59,19 @@ class Dimension:
 
 TOKENS: Dimension
 OUTPUTS: Dimension
+WHOLE_SEQUENCE: int
 
 class Graph:
     def __init__(self) -> None: ...
     def input(self, shape: Sequence[int | Dimension], *, integer: bool = False) -> Tensor: ...
     def constant(self, value: _Operand) -> Tensor: ...
+    def positions(self) -> Tensor:
+        """Integers [tokens]: where each token is in its sequence."""
+
+    @property
+    def block(self) -> int:
+        """A step can start only at a multiple of this: 1 if the graph is causal, and at most `WHOLE_SEQUENCE`."""
+
     @property
     def inputs(self) -> list[Tensor]: ...
     @property
@@ -75,6 +83,8 @@ class Tensor:
     def graph(self) -> Graph: ...
     @property
     def shape(self) -> tuple[Any, ...]: ...
+    @property
+    def dtype(self) -> str: ...
     def named(self, name: str) -> Tensor:
         """Offers the tensor to eval callbacks. Go on with the result, which callbacks can change."""
 
@@ -100,20 +110,89 @@ def gather(weight: _Operand, x: Tensor) -> Tensor: ...
 def select_outputs(x: Tensor) -> Tensor:
     """Keeps the rows of the tokens whose results the batch asks for."""
 
+def to_float(x: Tensor) -> Tensor: ...
+def minimum(a: Tensor, b: _Operand) -> Tensor: ...
+def maximum(a: Tensor, b: _Operand) -> Tensor: ...
 def exp(x: Tensor) -> Tensor: ...
+def log(x: Tensor) -> Tensor: ...
+def floor(x: Tensor) -> Tensor: ...
 def sigmoid(x: Tensor) -> Tensor: ...
+def softplus(x: Tensor) -> Tensor: ...
 def tanh(x: Tensor) -> Tensor: ...
 def relu(x: Tensor) -> Tensor: ...
 def silu(x: Tensor) -> Tensor: ...
-def gelu(x: Tensor) -> Tensor: ...
+def gelu(x: Tensor) -> Tensor:
+    """The tanh form."""
+
+def gelu_erf(x: Tensor) -> Tensor: ...
 def softmax(x: Tensor) -> Tensor: ...
 def rms_norm(x: Tensor, epsilon: float) -> Tensor: ...
 def layer_norm(x: Tensor, epsilon: float) -> Tensor: ...
+def group_norm(x: Tensor, epsilon: float) -> Tensor:
+    """Normalises each group of [tokens, groups, size] over all the tokens of its sequence."""
+
 def rope_table(frequencies: Tensor, magnitude: float = 1.0) -> Tensor: ...
 def rope(x: Tensor, table: Tensor, *, interleaved: bool) -> Tensor: ...
-def attention(queries: Tensor, keys: Tensor, values: Tensor, *, scale: float, window: int = 0) -> Tensor: ...
-def matmul(weight: _Operand, x: Tensor) -> Tensor: ...
-def moe_route(logits: Tensor, used: int, *, sigmoid: bool = False, normalize: bool = False) -> tuple[Tensor, Tensor]:
-    """The chosen experts, best first, and their weights."""
+def remember(
+    keys: Tensor, values: Tensor | None = None, *, window: int = 0, block: int = 1, value_size: int = 0
+) -> Tensor:
+    """Caches [tokens, heads, size] for `attend`. Without `values`, the first `value_size` of each key are its value.
+
+    Queries see positions less than `window` away, up to the end of their `block`, which may be `WHOLE_SEQUENCE`.
+    """
+
+def attend(
+    queries: Tensor,
+    memory: Tensor,
+    *,
+    scale: float,
+    softcap: float = 0.0,
+    sinks: _Operand | None = None,
+    bias: _Operand | None = None,
+) -> Tensor:
+    """Attention over what `remember` gave. If that was in another graph, it is over all of the sequence's source.
+
+    `sinks` is [heads]. `bias` is [heads, 2 * reach + 1], by the key's position less the query's, and goes on as a
+    straight line past both ends.
+    """
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, *, scale: float, window: int = 0) -> Tensor:
+    """`remember` and `attend` at once."""
+
+def matmul(weight: _Operand, x: Tensor) -> Tensor:
+    """[out, in] with [rows, ..., in], or [heads, out, in] with [rows, heads, in]."""
+
+def moe_route(
+    logits: Tensor,
+    used: int,
+    *,
+    sigmoid: bool = False,
+    normalize: bool = False,
+    bias: _Operand | None = None,
+    groups: int = 1,
+    groups_used: int = 1,
+    group_terms: int = 2,
+) -> tuple[Tensor, Tensor]:
+    """The chosen experts, best first, and their weights. A group's score is the sum of its best `group_terms`."""
 
 def expert_matmul(weight: _Operand, x: Tensor, choices: Tensor) -> Tensor: ...
+def neighbours(x: Tensor, before: int, after: int = 0) -> Tensor:
+    """[tokens, before + 1 + after, ...]: the rows around each token, oldest first, and zeros outside its sequence."""
+
+def ssm_scan(x: Tensor, step: Tensor, rates: _Operand, write: Tensor, read: Tensor) -> Tensor:
+    """Each token makes a state [size, channels] `exp(step * rates) * state + outer(write, step * x)`, and reads it."""
+
+def linear_attention(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    decay: Tensor,
+    *,
+    rate: Tensor | None = None,
+    read_first: bool = False,
+) -> Tensor:
+    """Each token makes a head's state `decay * state + outer(key, value)`, and reads `query @ state`.
+
+    `decay` is [tokens, heads, key size or 1]. Consecutive heads share a query and key head. With a `rate` [tokens,
+    heads] this is the delta rule, which writes `rate * (value - key @ (decay * state))`.
+    """

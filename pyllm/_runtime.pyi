@@ -11,19 +11,30 @@ from pyllm._graph import Backend, Graph, Tensor
 
 @final
 class Cache:
-    """A pool of pages for the attention layers of a graph. `type` is the GGUF id of F16 or F32."""
+    """The pages and recurrent states of a graph's sequences. `type` is the GGUF id of F16 or F32."""
 
     def __new__(cls, graph: Graph, type: int, max_bytes: int) -> Cache: ...
     @property
     def used_bytes(self) -> int: ...
+    @property
+    def forgets(self) -> bool:
+        """Whether it has windows or recurrent states, so that not every rewind is possible."""
+
     def bytes_for(self, length: int) -> int: ...
 
 @final
 class Sequence:
-    """The cached keys and values of some tokens: none at first, or those of `source`, whose pages it shares."""
+    """The memory of some tokens: none at first, or those of `source`, whose pages it shares."""
 
     def __new__(cls, cache: Cache, source: Sequence | None = None) -> Sequence: ...
     def __len__(self) -> int: ...
+    def swap(self, other: Sequence) -> None: ...
+    def attach(self, source: Sequence) -> None:
+        """Gives an empty sequence a copy of an encoder's to attend to."""
+
+    def can_rewind(self, length: int) -> bool:
+        """Always true of 0, and of the length before the latest step."""
+
     def rewind(self, length: int) -> None: ...
 
 @final

@@ -59,8 +59,10 @@ struct Graph : Owner<pyllm_graph, pyllm_graph_free> {
     std::vector<std::pair<std::string, pyllm_tensor *>> names;
 };
 
+using GraphPointer = std::shared_ptr<Graph>;
+
 struct Tensor {
-    std::shared_ptr<Graph> graph;
+    GraphPointer graph;
     pyllm_tensor *pointer;
 
     const pyllm_layout &layout() const { return *pyllm_tensor_layout(pointer); }
@@ -75,13 +77,25 @@ struct Dimension {
 
 // Calls a function of the core whose last parameter receives a tensor of `graph`.
 template <typename Function, typename... Arguments>
-Tensor make_tensor(const std::shared_ptr<Graph> &graph, Function function, Arguments... arguments) {
+Tensor make_tensor(const GraphPointer &graph, Function function, Arguments... arguments) {
     Tensor result{graph, nullptr};
     check(function(arguments..., &result.pointer));
     return result;
 }
 
+template <typename Value> pyllm_op_options option(Value pyllm_op_options::*member, Value value) {
+    pyllm_op_options options{};
+    options.*member = value;
+    return options;
+}
+
 std::shared_ptr<Weight> make_weight(int type, const Shape &shape);
+
+// A tensor, a weight, or a number or array to use as a constant.
+Tensor to_tensor(const GraphPointer &graph, const py::handle &operand);
+Tensor apply(pyllm_op op, const std::vector<Tensor> &operands, const pyllm_op_options &options = {});
+int fixed_axis(const std::string &op, const Tensor &x, int axis);
 
 void bind_weights(py::module_ &module);
 void bind_tensors(py::module_ &module);
+void bind_ops(py::module_ &module);

@@ -1,20 +1,15 @@
-// pyllm._graph, part two: graphs, symbolic tensors and ops. Here axes count as in NumPy, the symbolic one included.
+// pyllm._graph, part two: graphs and symbolic tensors. Here axes count as in NumPy, the symbolic one included.
 #include <algorithm>
 
 #include "objects.hpp"
 
 using namespace py::literals;
 
-namespace {
-
-using GraphPointer = std::shared_ptr<Graph>;
-
-Tensor use_weight(const GraphPointer &graph, const std::shared_ptr<Weight> &weight) {
+static Tensor use_weight(const GraphPointer &graph, const std::shared_ptr<Weight> &weight) {
     graph->weights.push_back(weight);
     return make_tensor(graph, pyllm_use_weight, graph->pointer, weight->pointer);
 }
 
-// A tensor, a weight, or a number or array to use as a constant.
 Tensor to_tensor(const GraphPointer &graph, const py::handle &operand) {
     if (py::isinstance<Tensor>(operand))
         return operand.cast<Tensor>();
@@ -30,17 +25,11 @@ Tensor to_tensor(const GraphPointer &graph, const py::handle &operand) {
     return use_weight(graph, constant);
 }
 
-Tensor apply(pyllm_op op, const std::vector<Tensor> &operands, const pyllm_op_options &options = {}) {
+Tensor apply(pyllm_op op, const std::vector<Tensor> &operands, const pyllm_op_options &options) {
     std::vector<pyllm_tensor *> inputs;
     for (const Tensor &operand : operands)
         inputs.push_back(operand.pointer);
     return make_tensor(operands[0].graph, pyllm_apply, op, inputs.data(), inputs.size(), &options);
-}
-
-template <typename Value> pyllm_op_options option(Value pyllm_op_options::*member, Value value) {
-    pyllm_op_options options{};
-    options.*member = value;
-    return options;
 }
 
 int fixed_axis(const std::string &op, const Tensor &x, int axis) {
@@ -49,6 +38,8 @@ int fixed_axis(const std::string &op, const Tensor &x, int axis) {
         refuse(op + ": axis " + std::to_string(axis) + " is symbolic or does not exist");
     return fixed;
 }
+
+namespace {
 
 py::tuple shape_of(const Tensor &x) {
     py::list shape = py::cast(x.row_shape());
@@ -147,7 +138,7 @@ Tensor named(Tensor x, const std::string &name) {
     auto &names = x.graph->names;
     if (std::any_of(names.begin(), names.end(), [&](const auto &entry) { return entry.first == name; }))
         refuse("named: two tensors are called '" + name + "'");
-    if (pyllm_op op = pyllm_tensor_op(x.pointer); op == PYLLM_OP_INPUT || op == PYLLM_OP_WEIGHT || op == PYLLM_OP_VIEW)
+    if (pyllm_tensor_op(x.pointer) <= PYLLM_OP_VIEW)
         x = apply(PYLLM_OP_COPY, {x}); // a callback needs values of their own
     names.emplace_back(name, x.pointer);
     return x;
@@ -167,12 +158,6 @@ std::vector<Tensor> inputs_of(const GraphPointer &graph) {
     return inputs;
 }
 
-py::tuple moe_route(const Tensor &logits, int used, bool sigmoid, bool normalize) {
-    Tensor both = apply(PYLLM_OP_MOE_ROUTE, {logits}, option(&pyllm_op_options::route, {used, sigmoid, normalize}));
-    auto part = [&](int number) { return index(both, py::make_tuple(py::ellipsis(), number, py::slice(0, used, 1))); };
-    return py::make_tuple(make_tensor(both.graph, pyllm_reinterpret, part(0).pointer, PYLLM_I32), part(1));
-}
-
 void bind_dimension(py::module_ &module) {
     auto name = [](Dimension self) { return std::string(self.rows == PYLLM_ROWS_TOKENS ? "tokens" : "outputs"); };
     py::class_<Dimension> dimension(module, "Dimension");
@@ -186,6 +171,7 @@ void bind_dimension(py::module_ &module) {
         });
     module.attr("TOKENS") = Dimension{PYLLM_ROWS_TOKENS};
     module.attr("OUTPUTS") = Dimension{PYLLM_ROWS_OUTPUTS};
+    module.attr("WHOLE_SEQUENCE") = PYLLM_WHOLE_SEQUENCE;
 }
 
 void bind_tensor(py::module_ &module) {
@@ -193,6 +179,8 @@ void bind_tensor(py::module_ &module) {
     tensor.attr("__array_ufunc__") = py::none(); // so that `array * tensor` comes here
     tensor.def_readonly("graph", &Tensor::graph)
         .def_property_readonly("shape", shape_of)
+        .def_property_readonly("dtype",
+                               [](const Tensor &x) { return x.layout().type == PYLLM_I32 ? "int32" : "float32"; })
         .def_property_readonly("_capsule", [](const Tensor &x) { return py::capsule(x.pointer, "pyllm_tensor"); })
         .def("__repr__",
              [](const Tensor &x) {
@@ -235,64 +223,12 @@ void bind_tensor(py::module_ &module) {
     }
 }
 
-void bind_ops(py::module_ &module) {
-    for (pyllm_op op : {PYLLM_OP_COPY, PYLLM_OP_SELECT_OUTPUTS, PYLLM_OP_EXP, PYLLM_OP_SIGMOID, PYLLM_OP_TANH,
-                        PYLLM_OP_RELU, PYLLM_OP_SILU, PYLLM_OP_GELU, PYLLM_OP_SOFTMAX})
-        module.def(pyllm_op_name(op), [op](const Tensor &x) { return apply(op, {x}); }, "x"_a);
-    for (pyllm_op op : {PYLLM_OP_RMS_NORM, PYLLM_OP_LAYER_NORM})
-        module.def(
-            pyllm_op_name(op),
-            [op](const Tensor &x, float epsilon) {
-                return apply(op, {x}, option(&pyllm_op_options::epsilon, epsilon));
-            },
-            "x"_a, "epsilon"_a);
-    for (pyllm_op op : {PYLLM_OP_GATHER, PYLLM_OP_MATMUL})
-        module.def(
-            pyllm_op_name(op),
-            [op](py::handle weight, const Tensor &x) { return apply(op, {to_tensor(x.graph, weight), x}); }, "weight"_a,
-            "x"_a);
-
-    module.def(
-        "concat",
-        [](const Tensor &a, const Tensor &b, int axis) {
-            return apply(PYLLM_OP_CONCAT, {a, b}, option(&pyllm_op_options::axis, fixed_axis("concat", a, axis)));
-        },
-        "a"_a, "b"_a, "axis"_a);
-    module.def(
-        "rope_table",
-        [](const Tensor &frequencies, float magnitude) {
-            return apply(PYLLM_OP_ROPE_TABLE, {frequencies}, option(&pyllm_op_options::magnitude, magnitude));
-        },
-        "frequencies"_a, "magnitude"_a = 1.0f);
-    module.def(
-        "rope",
-        [](const Tensor &x, const Tensor &table, bool interleaved) {
-            return apply(PYLLM_OP_ROPE, {x, table}, option(&pyllm_op_options::interleaved, interleaved));
-        },
-        "x"_a, "table"_a, py::kw_only(), "interleaved"_a);
-    module.def(
-        "attention",
-        [](const Tensor &queries, const Tensor &keys, const Tensor &values, float scale, int window) {
-            pyllm_attention_options options{scale, window};
-            return make_tensor(queries.graph, pyllm_attention, queries.pointer, keys.pointer, values.pointer, &options);
-        },
-        "queries"_a, "keys"_a, "values"_a, py::kw_only(), "scale"_a, "window"_a = 0);
-    module.def("moe_route", moe_route, "logits"_a, "used"_a, py::kw_only(), "sigmoid"_a = false, "normalize"_a = false);
-    module.def(
-        "expert_matmul",
-        [](py::handle weight, const Tensor &x, const Tensor &choices) {
-            return apply(PYLLM_OP_EXPERT_MATMUL, {to_tensor(x.graph, weight), x, choices});
-        },
-        "weight"_a, "x"_a, "choices"_a);
-}
-
 } // namespace
 
 void bind_tensors(py::module_ &module) {
     py::class_<Graph, GraphPointer> graph(module, "Graph");
     bind_dimension(module);
     bind_tensor(module);
-    bind_ops(module);
     graph
         .def(py::init([] {
             auto created = std::make_shared<Graph>();
@@ -301,6 +237,8 @@ void bind_tensors(py::module_ &module) {
         }))
         .def("input", input, "shape"_a, py::kw_only(), "integer"_a = false)
         .def("constant", to_tensor, "value"_a)
+        .def("positions", [](const GraphPointer &self) { return make_tensor(self, pyllm_positions, self->pointer); })
+        .def_property_readonly("block", [](Graph &self) { return pyllm_graph_block(self.pointer); })
         .def_property_readonly("inputs", inputs_of)
         .def_property_readonly("names", names_of)
         .def_property_readonly("_capsule", [](Graph &self) { return py::capsule(self.pointer, "pyllm_graph"); });

@@ -112,4 +112,5 @@ void bind_weights(py::module_ &module) {
 PYBIND11_MODULE(_graph, module) {
     bind_weights(module);
     bind_tensors(module);
+    bind_ops(module);
 }

@@ -14,7 +14,7 @@ struct instruction_set {
 };
 
 /* Ops that only move data are the same for every instruction set. */
-row_function cpu_copy, cpu_concat, cpu_gather, cpu_select_outputs;
+row_function cpu_copy, cpu_concat, cpu_gather, cpu_select_outputs, cpu_to_float, cpu_neighbours;
 
 /* The offset in `input` of the run of the last axis numbered `vector` in `result`, to which it is broadcast. */
 INLINE int64_t vector_offset(const pyllm_tensor *input, const pyllm_layout *result, int vector) {

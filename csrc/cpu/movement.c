@@ -46,3 +46,28 @@ void cpu_select_outputs(const pyllm_tensor *node, struct row row) {
     struct row token = {row.step, .index = row.step->output_rows[row.index]};
     memcpy(result_row(node, row), input_row(node, 0, token), row_bytes(node));
 }
+
+void cpu_to_float(const pyllm_tensor *node, struct row row) {
+    const int32_t *x = input_row(node, 0, row);
+    float *result = result_row(node, row);
+    for (int64_t i = 0, count = row_elements(node); i < count; i++)
+        result[i] = x[i];
+}
+
+void cpu_neighbours(const pyllm_tensor *node, struct row row) {
+    const struct step_sequence *sequence = sequence_of(row.step, row.index);
+    int before = node->options.neighbours.before, after = node->options.neighbours.after;
+    int64_t own = row.index - sequence->first_row, width = row_elements(node->inputs[0]);
+    size_t bytes = width * sizeof(float);
+    float *result = result_row(node, row), *target = result;
+    for (int64_t token = own - before; token <= own + after; token++, target += width) {
+        if (token >= 0 && token < sequence->token_count)
+            memcpy(target, tensor_row(node->inputs[0], sequence->first_row + token, NULL), bytes);
+        else if (after)
+            memset(target, 0, bytes);
+        else
+            memcpy(target, old_state(node, sequence) + (before + token) * width, bytes);
+    }
+    if (before && !after && own == sequence->token_count - 1)
+        memcpy(new_state(node, sequence), result + width, before * bytes);
+}

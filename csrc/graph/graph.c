@@ -10,7 +10,10 @@
 #include "memory/cache.h"
 
 pyllm_status pyllm_graph_create(pyllm_graph **graph) {
-    return (*graph = calloc(1, sizeof **graph)) ? PYLLM_OK : FAIL_NO_MEMORY("a graph");
+    if (!(*graph = calloc(1, sizeof **graph)))
+        return FAIL_NO_MEMORY("a graph");
+    (*graph)->memory.block = 1;
+    return PYLLM_OK;
 }
 
 void pyllm_graph_free(pyllm_graph *graph) {
@@ -20,6 +23,8 @@ void pyllm_graph_free(pyllm_graph *graph) {
     free(graph->tensors);
     free(graph);
 }
+
+int32_t pyllm_graph_block(const pyllm_graph *graph) { return graph->memory.block; }
 
 pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor) { return tensor->op; }
 const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor) { return &tensor->layout; }
@@ -75,21 +80,31 @@ pyllm_status graph_append(pyllm_graph *graph, const pyllm_tensor *tensor, pyllm_
 
 pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result) {
     const struct op_definition *definition = &op_table[node.op];
-    for (int index = 0; index < node.input_count; index++)
-        REQUIRE(node.inputs[index] && node.inputs[index]->graph == node.inputs[0]->graph,
+    for (int index = 0; index < MAX_INPUTS; index++)
+        REQUIRE(node.inputs[index] ? node.inputs[index]->graph == node.inputs[0]->graph
+                                   : index >= definition->input_count,
                 "%s: the inputs must be tensors of one graph", definition->name);
     TRY(definition->infer(&node));
     TRY(check_shape(definition->name, node.layout.rank, node.layout.shape, MAX_ROW_ELEMENTS));
     set_dense_strides(&node);
-    return graph_append(node.inputs[0]->graph, &node, result);
+
+    pyllm_graph *graph = node.inputs[0]->graph;
+    struct memory_layout memory = graph->memory;
+    if (definition->claim_memory)
+        TRY(definition->claim_memory(&node, &memory));
+    TRY(graph_append(graph, &node, result));
+    graph->memory = memory;
+    return PYLLM_OK;
 }
 
 pyllm_status pyllm_apply(pyllm_op op, pyllm_tensor *const *inputs, int input_count, const pyllm_op_options *options,
                          pyllm_tensor **result) {
     REQUIRE(op >= PYLLM_OP_COPY && op < PYLLM_OP_COUNT, "op %d cannot be applied directly", op);
-    REQUIRE(input_count == op_table[op].input_count, "%s: takes %d inputs, not %d", op_table[op].name,
-            op_table[op].input_count, input_count);
-    pyllm_tensor node = {.op = op, .input_count = input_count};
+    const struct op_definition *definition = &op_table[op];
+    REQUIRE(input_count >= definition->input_count &&
+                input_count <= definition->input_count + definition->optional_inputs,
+            "%s: takes %d inputs, not %d", definition->name, definition->input_count, input_count);
+    pyllm_tensor node = {.op = op};
     if (options)
         node.options = *options;
     for (int index = 0; index < input_count; index++)
@@ -108,26 +123,59 @@ pyllm_status pyllm_input(pyllm_graph *graph, const pyllm_layout *layout, pyllm_t
     return PYLLM_OK;
 }
 
+pyllm_status pyllm_positions(pyllm_graph *graph, pyllm_tensor **result) {
+    pyllm_tensor positions = {.op = PYLLM_OP_POSITIONS, .layout = {.type = PYLLM_I32, .rows = PYLLM_ROWS_TOKENS}};
+    return graph_append(graph, &positions, result);
+}
+
 pyllm_status pyllm_use_weight(pyllm_graph *graph, const pyllm_weight *weight, pyllm_tensor **result) {
     pyllm_tensor leaf = {.op = PYLLM_OP_WEIGHT, .layout = weight->layout, .weight = weight};
     set_dense_strides(&leaf);
     return graph_append(graph, &leaf, result);
 }
 
-pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values,
-                             const pyllm_attention_options *options, pyllm_tensor **result) {
-    pyllm_tensor *write;
-    TRY(graph_apply((pyllm_tensor){.op = PYLLM_OP_CACHE_WRITE, .inputs = {keys, values}, .input_count = 2}, &write));
-    pyllm_tensor attention = {
-        .op = PYLLM_OP_ATTENTION, .inputs = {queries, write}, .input_count = 2, .options.attention = *options};
-    pyllm_status status = graph_apply(attention, result);
-    if (status == PYLLM_OK)
-        write->graph->page_elements = layer_end(&write->cache_layer);
-    else
-        write->graph->count--;
+pyllm_status pyllm_remember(pyllm_tensor *keys, pyllm_tensor *values, const pyllm_memory_options *options,
+                            pyllm_tensor **memory) {
+    pyllm_tensor node = {.op = PYLLM_OP_CACHE_WRITE, .inputs = {keys, values}, .options.memory = *options};
+    return graph_apply(node, memory);
+}
+
+pyllm_status pyllm_attend(pyllm_tensor *queries, pyllm_tensor *memory, pyllm_tensor *sinks, pyllm_tensor *bias,
+                          const pyllm_score_options *options, pyllm_tensor **result) {
+    REQUIRE(memory->op == PYLLM_OP_CACHE_WRITE, "attention: %s is not remembered keys and values",
+            describe(&memory->layout).text);
+    pyllm_tensor node = {
+        .op = PYLLM_OP_ATTENTION, .inputs = {queries, memory, sinks, bias}, .options.scores = *options};
+    node.cache_layer = memory->cache_layer;
+    if (memory->graph == queries->graph)
+        return graph_apply(node, result);
+
+    struct memory_layout *known = &queries->graph->source_memory, *source = &memory->graph->memory;
+    REQUIRE(source->pools[node.cache_layer.pool].kept == INT32_MAX,
+            "attention: another graph's keys must be remembered without a window or a whole-sequence block");
+    REQUIRE(!known->pool_count || layouts_agree(known, source), "attention: a graph can attend to only one other");
+    node.inputs[1] = NULL;
+    node.cache_layer.is_in_source = true;
+    TRY(graph_apply(node, result));
+    *known = *source;
+    return PYLLM_OK;
+}
+
+pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values, float scale,
+                             int32_t window, pyllm_tensor **result) {
+    pyllm_graph *graph = keys->graph;
+    REQUIRE(queries->graph == graph, "attention: the inputs must be tensors of one graph");
+    struct memory_layout before = graph->memory;
+    pyllm_tensor *memory;
+    TRY(pyllm_remember(keys, values, &(pyllm_memory_options){.window = window}, &memory));
+    pyllm_status status = pyllm_attend(queries, memory, NULL, NULL, &(pyllm_score_options){.scale = scale}, result);
+    if (status != PYLLM_OK) {
+        graph->memory = before;
+        graph->count--;
+    }
     return status;
 }
 
 pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_type type, size_t max_bytes, pyllm_cache **cache) {
-    return cache_create(graph->page_elements, type, max_bytes, cache);
+    return cache_create(&graph->memory, type, max_bytes, cache);
 }

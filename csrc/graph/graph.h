@@ -3,9 +3,9 @@
 
 #include "base/allocate.h"
 #include "graph/weight.h"
-#include "memory/page.h"
+#include "memory/layout.h"
 
-enum { MAX_INPUTS = 3 };
+enum { MAX_INPUTS = 5 };
 
 /* Where a tensor's rows are. Only a plan's own copy of a graph has this filled in. */
 struct storage {
@@ -22,8 +22,7 @@ struct pyllm_tensor {
 
     pyllm_op op;
     pyllm_op_options options;
-    pyllm_tensor *inputs[MAX_INPUTS];
-    int input_count;
+    pyllm_tensor *inputs[MAX_INPUTS]; /* NULL past the last, and for an optional one that is absent */
 
     pyllm_layout layout;
     int64_t strides[PYLLM_MAX_RANK]; /* in elements, within a row */
@@ -33,6 +32,7 @@ struct pyllm_tensor {
         const pyllm_weight *weight;
         int64_t view_offset; /* in elements, into inputs[0], which is never a view itself */
         struct cache_layer cache_layer;
+        int64_t state_offset; /* in floats, into a sequence's state */
     };
     struct storage storage;
 };
@@ -41,14 +41,19 @@ struct pyllm_graph {
     pyllm_tensor **tensors;
     int count, capacity;
     int input_count;
-    int64_t page_elements;
+    struct memory_layout memory;
+    struct memory_layout source_memory; /* it has no pools unless an op attends to a source */
     struct arena arena;
 };
+
+#define EACH_INPUT(index, node)                      \
+    for (int index = 0; index < MAX_INPUTS; index++) \
+        if ((node)->inputs[index])
 
 /* Adds a copy of `tensor`, whose layout and strides are already right. */
 pyllm_status graph_append(pyllm_graph *graph, const pyllm_tensor *tensor, pyllm_tensor **result);
 
-/* Checks the inputs of `node`, infers its layout and adds it. */
+/* Checks the inputs of `node`, infers its layout, finds room for what it keeps, and adds it. */
 pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result);
 
 pyllm_status check_shape(const char *op, int rank, const int64_t *shape, int64_t max_elements);

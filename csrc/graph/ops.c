@@ -1,21 +1,8 @@
 #include "graph/ops.h"
 
-#include <inttypes.h>
-#include <math.h>
-
-#include "base/status.h"
-
-/* For the functions below, which have a `node`. Messages start with the op's name. */
-#define EXPECT(condition, format, ...) REQUIRE(condition, "%s: " format, op_table[node->op].name, __VA_ARGS__)
-#define TEXT(layout) describe(layout).text
-
-static const pyllm_layout *input(const pyllm_tensor *node, int index) { return &node->inputs[index]->layout; }
+#include "graph/infer.h"
 
 static bool is_plain(const pyllm_layout *x) { return x->type == PYLLM_F32 || x->type == PYLLM_I32; }
-
-static bool is_per_head(const pyllm_layout *x) {
-    return x->type == PYLLM_F32 && x->rows == PYLLM_ROWS_TOKENS && x->rank == 2;
-}
 
 static pyllm_status expect_matrix(const pyllm_tensor *node, int rank) {
     EXPECT(node->inputs[0]->op == PYLLM_OP_WEIGHT && input(node, 0)->rank == rank,
@@ -66,6 +53,13 @@ static pyllm_status infer_select_outputs(pyllm_tensor *node) {
     return PYLLM_OK;
 }
 
+static pyllm_status infer_to_float(pyllm_tensor *node) {
+    EXPECT(input(node, 0)->type == PYLLM_I32, "needs I32, not %s", TEXT(input(node, 0)));
+    node->layout = *input(node, 0);
+    node->layout.type = PYLLM_F32;
+    return PYLLM_OK;
+}
+
 static pyllm_status infer_binary(pyllm_tensor *node) {
     const pyllm_layout *a = input(node, 0), *b = input(node, 1);
     EXPECT(a->type == PYLLM_F32 && b->type == PYLLM_F32, "needs F32, not %s and %s", TEXT(a), TEXT(b));
@@ -112,10 +106,15 @@ static pyllm_status infer_norm(pyllm_tensor *node) {
     return infer_over_last_axis(node);
 }
 
+static pyllm_status infer_group_norm(pyllm_tensor *node) {
+    EXPECT(is_per_head(input(node, 0)), "needs F32 [tokens, groups, size], not %s", TEXT(input(node, 0)));
+    return infer_norm(node);
+}
+
 static pyllm_status infer_rope_table(pyllm_tensor *node) {
     const pyllm_layout *frequencies = input(node, 0);
-    EXPECT(frequencies->type == PYLLM_F32 && frequencies->rows == PYLLM_ROWS_NONE && frequencies->rank == 1,
-           "the frequencies must be F32 [pairs], not %s", TEXT(frequencies));
+    EXPECT(is_floats(frequencies, PYLLM_ROWS_NONE, 1), "the frequencies must be F32 [pairs], not %s",
+           TEXT(frequencies));
     node->layout = (pyllm_layout){PYLLM_F32, PYLLM_ROWS_TOKENS, 2, {2, frequencies->shape[0]}};
     return PYLLM_OK;
 }
@@ -129,34 +128,6 @@ static pyllm_status infer_rope(pyllm_tensor *node) {
     return PYLLM_OK;
 }
 
-static pyllm_status infer_cache_write(pyllm_tensor *node) {
-    const pyllm_layout *keys = input(node, 0), *values = input(node, 1);
-    REQUIRE(is_per_head(keys) && is_per_head(values) && keys->shape[0] == values->shape[0],
-            "attention: keys and values must be F32 [tokens, heads, size] with the same heads, not %s and %s",
-            TEXT(keys), TEXT(values));
-    node->cache_layer = (struct cache_layer){.heads = keys->shape[0],
-                                             .key_size = keys->shape[1],
-                                             .value_size = values->shape[1],
-                                             .offset = node->inputs[0]->graph->page_elements};
-    node->layout = (pyllm_layout){.type = PYLLM_I32, .rows = PYLLM_ROWS_TOKENS}; /* nothing reads it */
-    return PYLLM_OK;
-}
-
-static pyllm_status infer_attention(pyllm_tensor *node) {
-    const pyllm_layout *queries = input(node, 0);
-    const struct cache_layer *layer = &node->inputs[1]->cache_layer;
-    const pyllm_attention_options *options = &node->options.attention;
-    EXPECT(is_per_head(queries) && queries->shape[0] % layer->heads == 0 && queries->shape[1] == layer->key_size,
-           "queries of %s do not fit %" PRId64 " key heads of size %" PRId64, TEXT(queries), layer->heads,
-           layer->key_size);
-    EXPECT(isfinite(options->scale), "the scale cannot be %g", options->scale);
-    EXPECT(options->window >= 0, "the window cannot be %d", options->window);
-    node->cache_layer = *layer;
-    node->layout = *queries;
-    node->layout.shape[1] = layer->value_size;
-    return PYLLM_OK;
-}
-
 static pyllm_status infer_product(pyllm_tensor *node, int weight_rank) {
     TRY(expect_matrix(node, weight_rank));
     const pyllm_layout *weight = input(node, 0), *x = input(node, 1);
@@ -167,7 +138,11 @@ static pyllm_status infer_product(pyllm_tensor *node, int weight_rank) {
     return PYLLM_OK;
 }
 
-static pyllm_status infer_matmul(pyllm_tensor *node) { return infer_product(node, 2); }
+static pyllm_status infer_matmul(pyllm_tensor *node) {
+    const pyllm_layout *weight = input(node, 0), *x = input(node, 1);
+    bool is_per_head = weight->rank == 3 && x->rank == 2 && x->shape[0] == weight->shape[0];
+    return infer_product(node, is_per_head ? 3 : 2);
+}
 
 static pyllm_status infer_expert_matmul(pyllm_tensor *node) {
     TRY(infer_product(node, 3));
@@ -181,43 +156,73 @@ static pyllm_status infer_expert_matmul(pyllm_tensor *node) {
 
 static pyllm_status infer_moe_route(pyllm_tensor *node) {
     const pyllm_layout *logits = input(node, 0);
-    int used = node->options.route.used;
+    const pyllm_route_options *options = &node->options.route;
     EXPECT(logits->type == PYLLM_F32 && logits->rank == 1, "needs F32 [rows, experts], not %s", TEXT(logits));
-    EXPECT(used >= 1 && used <= logits->shape[0], "cannot use %d of %" PRId64 " experts", used, logits->shape[0]);
-    node->layout = (pyllm_layout){PYLLM_F32, logits->rows, 2, {2, used}};
+    int64_t experts = logits->shape[0];
+    if (node->inputs[1])
+        EXPECT(is_floats(input(node, 1), PYLLM_ROWS_NONE, 1) && input(node, 1)->shape[0] == experts,
+               "a bias of %s does not fit %s", TEXT(input(node, 1)), TEXT(logits));
+    if (options->groups > 1) {
+        int64_t size = experts / options->groups;
+        EXPECT(experts % options->groups == 0 && options->groups_used >= 1 && options->groups_used <= options->groups &&
+                   options->group_terms >= 1 && options->group_terms <= size,
+               "cannot use %d of %d groups of %" PRId64 " experts in all, each scored by its best %d",
+               options->groups_used, options->groups, experts, options->group_terms);
+        experts = size * options->groups_used;
+    }
+    EXPECT(options->used >= 1 && options->used <= experts, "cannot use %d of %" PRId64 " experts", options->used,
+           experts);
+    node->layout = (pyllm_layout){PYLLM_F32, logits->rows, 2, {2, options->used}};
     return PYLLM_OK;
 }
 
+#define BINARY(name) {name, OP_BY_ROW, 2, .infer = infer_binary, .any_strides = true}
+#define UNARY(name) {name, OP_BY_ROW, 1, .infer = infer_unary}
+
 const struct op_definition op_table[PYLLM_OP_COUNT] = {
     [PYLLM_OP_INPUT] = {"input", .kind = OP_PASSIVE},
+    [PYLLM_OP_POSITIONS] = {"positions", .kind = OP_PASSIVE},
     [PYLLM_OP_WEIGHT] = {"weight", .kind = OP_PASSIVE},
     [PYLLM_OP_VIEW] = {"view", OP_PASSIVE, 1, .any_strides = true},
-    [PYLLM_OP_CACHE_WRITE] = {"cache_write", OP_BY_ROW, 2, .infer = infer_cache_write},
-    [PYLLM_OP_ATTENTION] = {"attention", OP_WIDE, 2, .infer = infer_attention},
+    [PYLLM_OP_CACHE_WRITE] = {"cache_write", OP_BY_ROW, 1, 1, infer_cache_write, .claim_memory = claim_pages},
+    [PYLLM_OP_ATTENTION] = {"attention", OP_WIDE, 1, 3, .infer = infer_attention},
     [PYLLM_OP_ROUND] = {"round", OP_BY_ROW, 1, .infer = infer_round},
     [PYLLM_OP_COPY] = {"copy", OP_BY_ROW, 1, .infer = infer_copy, .any_strides = true},
     [PYLLM_OP_CONCAT] = {"concat", OP_BY_ROW, 2, .infer = infer_concat},
     [PYLLM_OP_GATHER] = {"gather", OP_BY_ROW, 2, .infer = infer_gather, .reads_matrix = true},
     [PYLLM_OP_SELECT_OUTPUTS] = {"select_outputs", OP_BY_ROW, 1, .infer = infer_select_outputs},
-    [PYLLM_OP_ADD] = {"add", OP_BY_ROW, 2, .infer = infer_binary, .any_strides = true},
-    [PYLLM_OP_SUBTRACT] = {"subtract", OP_BY_ROW, 2, .infer = infer_binary, .any_strides = true},
-    [PYLLM_OP_MULTIPLY] = {"multiply", OP_BY_ROW, 2, .infer = infer_binary, .any_strides = true},
-    [PYLLM_OP_DIVIDE] = {"divide", OP_BY_ROW, 2, .infer = infer_binary, .any_strides = true},
-    [PYLLM_OP_EXP] = {"exp", OP_BY_ROW, 1, .infer = infer_unary},
-    [PYLLM_OP_SIGMOID] = {"sigmoid", OP_BY_ROW, 1, .infer = infer_unary},
-    [PYLLM_OP_TANH] = {"tanh", OP_BY_ROW, 1, .infer = infer_unary},
-    [PYLLM_OP_RELU] = {"relu", OP_BY_ROW, 1, .infer = infer_unary},
-    [PYLLM_OP_SILU] = {"silu", OP_BY_ROW, 1, .infer = infer_unary},
-    [PYLLM_OP_GELU] = {"gelu", OP_BY_ROW, 1, .infer = infer_unary},
+    [PYLLM_OP_TO_FLOAT] = {"to_float", OP_BY_ROW, 1, .infer = infer_to_float},
+    [PYLLM_OP_ADD] = BINARY("add"),
+    [PYLLM_OP_SUBTRACT] = BINARY("subtract"),
+    [PYLLM_OP_MULTIPLY] = BINARY("multiply"),
+    [PYLLM_OP_DIVIDE] = BINARY("divide"),
+    [PYLLM_OP_MINIMUM] = BINARY("minimum"),
+    [PYLLM_OP_MAXIMUM] = BINARY("maximum"),
+    [PYLLM_OP_EXP] = UNARY("exp"),
+    [PYLLM_OP_LOG] = UNARY("log"),
+    [PYLLM_OP_FLOOR] = UNARY("floor"),
+    [PYLLM_OP_SIGMOID] = UNARY("sigmoid"),
+    [PYLLM_OP_SOFTPLUS] = UNARY("softplus"),
+    [PYLLM_OP_TANH] = UNARY("tanh"),
+    [PYLLM_OP_RELU] = UNARY("relu"),
+    [PYLLM_OP_SILU] = UNARY("silu"),
+    [PYLLM_OP_GELU_ERF] = UNARY("gelu_erf"),
+    [PYLLM_OP_GELU] = UNARY("gelu"),
     [PYLLM_OP_SUM] = {"sum", OP_BY_ROW, 1, .infer = infer_sum},
     [PYLLM_OP_RMS_NORM] = {"rms_norm", OP_BY_ROW, 1, .infer = infer_norm},
     [PYLLM_OP_LAYER_NORM] = {"layer_norm", OP_BY_ROW, 1, .infer = infer_norm},
     [PYLLM_OP_SOFTMAX] = {"softmax", OP_BY_ROW, 1, .infer = infer_over_last_axis},
+    [PYLLM_OP_GROUP_NORM] = {"group_norm", OP_WIDE, 1, .infer = infer_group_norm, claim_whole_sequence},
     [PYLLM_OP_ROPE_TABLE] = {"rope_table", OP_BY_ROW, 1, .infer = infer_rope_table},
     [PYLLM_OP_ROPE] = {"rope", OP_BY_ROW, 2, .infer = infer_rope},
     [PYLLM_OP_MATMUL] = {"matmul", OP_WIDE, 2, .infer = infer_matmul, .reads_matrix = true},
-    [PYLLM_OP_MOE_ROUTE] = {"moe_route", OP_BY_ROW, 1, .infer = infer_moe_route},
+    [PYLLM_OP_MOE_ROUTE] = {"moe_route", OP_BY_ROW, 1, 1, .infer = infer_moe_route},
     [PYLLM_OP_EXPERT_MATMUL] = {"expert_matmul", OP_WIDE, 3, .infer = infer_expert_matmul, .reads_matrix = true},
+    [PYLLM_OP_NEIGHBOURS] = {"neighbours", OP_BY_ROW, 1, .infer = infer_neighbours, claim_neighbours,
+                             .reads_other_rows = true},
+    [PYLLM_OP_SSM_SCAN] = {"ssm_scan", OP_WIDE, 5, .infer = infer_ssm_scan, claim_ssm_state},
+    [PYLLM_OP_LINEAR_ATTENTION] = {"linear_attention", OP_WIDE, 4, 1, .infer = infer_linear_attention,
+                                   claim_linear_state},
 };
 
 const char *pyllm_op_name(pyllm_op op) { return (unsigned)op < PYLLM_OP_COUNT ? op_table[op].name : NULL; }

@@ -12,11 +12,14 @@ enum op_kind {
 struct op_definition {
     const char *name;
     enum op_kind kind;
-    int input_count;
+    int input_count, optional_inputs;
     /* Checks the node's inputs and options, and sets its layout. */
     pyllm_status (*infer)(pyllm_tensor *node);
-    bool any_strides;  /* otherwise the planner copies an input whose rows have gaps */
-    bool reads_matrix; /* input 0 is a weight of any type and layout */
+    /* Adds what the node keeps for each sequence. Such a node runs in every plan, or later steps would miss that. */
+    pyllm_status (*claim_memory)(pyllm_tensor *node, struct memory_layout *memory);
+    bool any_strides;      /* otherwise the planner copies an input whose rows have gaps */
+    bool reads_matrix;     /* input 0 is a weight of any type and layout */
+    bool reads_other_rows; /* a by-row op that can start a chain, but cannot continue one */
 };
 
 extern const struct op_definition op_table[PYLLM_OP_COUNT];

@@ -4,11 +4,11 @@
 #include <stdatomic.h>
 
 #include "graph/graph.h"
-#include "memory/cache.h"
+#include "memory/sequence.h"
 
 struct step_sequence {
     int32_t first_row, token_count;
-    struct page *const *pages;
+    const pyllm_sequence *memory; /* its length is still that from before the step */
 };
 
 struct step {
@@ -50,14 +50,38 @@ INLINE const void *input_row(const pyllm_tensor *node, int input, struct row row
 
 INLINE void *result_row(const pyllm_tensor *node, struct row row) { return tensor_row(node, row.index, row.scratch); }
 
-/* The page that holds `position` of the sequence of token `row`. */
-INLINE char *page_at(const struct step *step, int64_t row, int64_t position) {
-    return step->sequences[step->sequence_of[row]].pages[position / PAGE_TOKENS]->data;
+INLINE const struct step_sequence *sequence_of(const struct step *step, int64_t row) {
+    return &step->sequences[step->sequence_of[row]];
 }
 
-/* The first position that a query at `position` sees. */
-INLINE int64_t first_visible(const pyllm_attention_options *options, int64_t position) {
-    return options->window ? larger(0, position + 1 - options->window) : 0;
+/* The page that holds a layer's `position`, for the sequence of token `row`. */
+INLINE char *page_at(const struct step *step, const struct cache_layer *layer, int64_t row, int64_t position) {
+    const pyllm_sequence *memory = sequence_of(step, row)->memory;
+    return (layer->is_in_source ? memory->source : memory)->tables[layer->pool].pages[position / PAGE_TOKENS]->data;
+}
+
+struct range {
+    int32_t first, end;
+};
+
+/* The positions of a layer that token `row` attends to. */
+INLINE struct range visible_range(const struct step *step, const struct cache_layer *layer, int64_t row) {
+    const struct step_sequence *sequence = sequence_of(step, row);
+    if (layer->is_in_source)
+        return (struct range){0, sequence->memory->source->length};
+    int64_t position = step->positions[row], window = layer->window ? layer->window : INT32_MAX;
+    int64_t end = smaller(round_up(position + 1, layer->block), sequence->memory->length + sequence->token_count);
+    return (struct range){larger(0, position + 1 - window), smaller(end, position + window)};
+}
+
+/* A node's part of a sequence's state as it was before the step, and where it goes afterwards. */
+INLINE const float *old_state(const pyllm_tensor *node, const struct step_sequence *sequence) {
+    const pyllm_sequence *memory = sequence->memory;
+    return (memory->state ? (const float *)memory->state->data : memory->cache->empty_state) + node->state_offset;
+}
+
+INLINE float *new_state(const pyllm_tensor *node, const struct step_sequence *sequence) {
+    return (float *)sequence->memory->next_state->data + node->state_offset;
 }
 
 /* Normalising divides the chosen experts' weights by at least this. */

@@ -57,6 +57,7 @@ typedef enum pyllm_type {
     PYLLM_Q6_K = 14,
     PYLLM_I32 = 26,
     PYLLM_BF16 = 30,
+    PYLLM_MXFP4 = 39,
     /* Activations rounded to 8 bits in blocks of 32 or 256. Only plans make these. */
     PYLLM_A8_32 = 126,
     PYLLM_A8_256 = 127,
@@ -136,6 +137,7 @@ typedef struct pyllm_layout {
 typedef enum pyllm_op {
     /* Made by functions of their own, below. */
     PYLLM_OP_INPUT,
+    PYLLM_OP_POSITIONS,
     PYLLM_OP_WEIGHT,
     PYLLM_OP_VIEW,
     PYLLM_OP_CACHE_WRITE,
@@ -147,20 +149,27 @@ typedef enum pyllm_op {
     PYLLM_OP_CONCAT,         /* (a, b), axis */
     PYLLM_OP_GATHER,         /* (weight [n, width], ids [...]) -> [..., width] */
     PYLLM_OP_SELECT_OUTPUTS, /* (x [tokens, ...]) -> [outputs, ...] */
+    PYLLM_OP_TO_FLOAT,       /* (I32 x) */
 
     /* (a, b), broadcast as in NumPy. */
     PYLLM_OP_ADD,
     PYLLM_OP_SUBTRACT,
     PYLLM_OP_MULTIPLY,
     PYLLM_OP_DIVIDE,
+    PYLLM_OP_MINIMUM,
+    PYLLM_OP_MAXIMUM,
 
-    /* (x), elementwise. GELU is the tanh form. */
+    /* (x), elementwise. */
     PYLLM_OP_EXP,
+    PYLLM_OP_LOG,
+    PYLLM_OP_FLOOR,
     PYLLM_OP_SIGMOID,
+    PYLLM_OP_SOFTPLUS,
     PYLLM_OP_TANH,
     PYLLM_OP_RELU,
     PYLLM_OP_SILU,
-    PYLLM_OP_GELU,
+    PYLLM_OP_GELU_ERF,
+    PYLLM_OP_GELU, /* the tanh form */
 
     PYLLM_OP_SUM, /* (x), axis: adds in index order and drops the axis */
 
@@ -168,13 +177,33 @@ typedef enum pyllm_op {
     PYLLM_OP_RMS_NORM,
     PYLLM_OP_LAYER_NORM,
     PYLLM_OP_SOFTMAX,
+    PYLLM_OP_GROUP_NORM, /* (x [tokens, groups, size]): a layer norm over all the tokens of a sequence together */
 
     PYLLM_OP_ROPE_TABLE, /* (frequencies [pairs]), magnitude -> cosines and sines [tokens, 2, pairs] */
     PYLLM_OP_ROPE,       /* (x [tokens, heads, size], table), interleaved: turns the first 2 * pairs of each head */
 
-    PYLLM_OP_MATMUL,        /* (weight [out, in], x [rows, ..., in]) -> [rows, ..., out] */
-    PYLLM_OP_MOE_ROUTE,     /* (logits [rows, experts]), route -> [rows, 2, used]: I32 choices, then F32 weights */
+    /* (weight [out, in], x [rows, ..., in]) -> [rows, ..., out], or
+     * (weight [heads, out, in], x [rows, heads, in]) -> [rows, heads, out] */
+    PYLLM_OP_MATMUL,
+    /* (logits [rows, experts], optional bias [experts]), route -> [rows, 2, used]: I32 choices, then F32 weights.
+     * The bias is added to the scores for choosing, and is no part of the weights. */
+    PYLLM_OP_MOE_ROUTE,
     PYLLM_OP_EXPERT_MATMUL, /* (weight [experts, out, in], x [rows, (used,) in], choices) -> [rows, used, out] */
+
+    /* The next three keep a state for each sequence, which starts as zeros. */
+
+    /* (x [tokens, ...]), neighbours -> [tokens, before + 1 + after, ...]: the rows around each, and zeros outside its
+     * sequence. Convolutions and token shifts are made of this. */
+    PYLLM_OP_NEIGHBOURS,
+    /* (x [tokens, channels], step [tokens, channels], rates [size, channels], write [tokens, size], read [tokens,
+     * size]) -> [tokens, channels]. For each token, state = exp(step * rates) * state + outer(write, step * x), and the
+     * result is read @ state. */
+    PYLLM_OP_SSM_SCAN,
+    /* (queries, keys [tokens, key heads, key size], values [tokens, heads, value size], decay [tokens, heads, key size
+     * or 1], optional rate [tokens, heads]), read_first -> [tokens, heads, value size]. Consecutive heads share a key
+     * head. For each token and head, state = decay * state + outer(key, value), and the result is query @ state. With a
+     * rate, what is written is rate * (value - key @ decayed state): the delta rule. */
+    PYLLM_OP_LINEAR_ATTENTION,
 
     PYLLM_OP_COUNT,
 } pyllm_op;
@@ -183,24 +212,48 @@ typedef struct pyllm_route_options {
     int used;       /* experts per token; ties go to the lower index */
     bool sigmoid;   /* score each expert alone, not by a softmax over all */
     bool normalize; /* make the chosen weights sum to 1 */
+    /* With more than one group of consecutive experts, only the best `groups_used` are chosen from. A group's score
+     * is the sum of its best `group_terms`. */
+    int groups, groups_used, group_terms;
 } pyllm_route_options;
 
-typedef struct pyllm_attention_options {
+typedef struct pyllm_neighbours_options {
+    int before, after;
+} pyllm_neighbours_options;
+
+typedef struct pyllm_score_options {
     float scale;
-    int window; /* a query sees this many positions, its own included; 0 for all */
-} pyllm_attention_options;
+    float softcap; /* scaled scores become softcap * tanh(score / softcap); 0 for none */
+} pyllm_score_options;
+
+#define PYLLM_WHOLE_SEQUENCE INT32_MAX
+
+typedef struct pyllm_memory_options {
+    int32_t window; /* a query sees only positions that are less than this far from its own; 0 for all */
+    /* A query also sees ahead, to the end of its block of this many positions. 0 or 1 is causal attention, and
+     * PYLLM_WHOLE_SEQUENCE is bidirectional. */
+    int32_t block;
+    int32_t value_size; /* if there are no values: how many of each key's first elements serve as its value */
+} pyllm_memory_options;
 
 typedef union pyllm_op_options {
     int axis;
     float epsilon;
     float magnitude;
     bool interleaved; /* pair i is elements 2i and 2i + 1, not i and i + pairs */
+    bool read_first;  /* read the state before the token's own update */
     pyllm_route_options route;
-    pyllm_attention_options attention;
+    pyllm_neighbours_options neighbours;
+    pyllm_score_options scores;
+    pyllm_memory_options memory;
 } pyllm_op_options;
 
 PYLLM_API pyllm_status pyllm_graph_create(pyllm_graph **graph);
 PYLLM_API void pyllm_graph_free(pyllm_graph *graph);
+
+/* A step can only start at a multiple of this, in each sequence, because tokens see ahead within such blocks. It is 1
+ * for a causal graph, and PYLLM_WHOLE_SEQUENCE if a sequence has to come in one step. */
+PYLLM_API int32_t pyllm_graph_block(const pyllm_graph *graph);
 
 PYLLM_API const char *pyllm_op_name(pyllm_op op);
 PYLLM_API pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor);
@@ -209,15 +262,31 @@ PYLLM_API const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor);
 /* F32 or I32 rows that each batch supplies. Inputs are numbered in the order of these calls. */
 PYLLM_API pyllm_status pyllm_input(pyllm_graph *graph, const pyllm_layout *layout, pyllm_tensor **result);
 
+/* I32 [tokens]: where each token is in its sequence. */
+PYLLM_API pyllm_status pyllm_positions(pyllm_graph *graph, pyllm_tensor **result);
+
 PYLLM_API pyllm_status pyllm_use_weight(pyllm_graph *graph, const pyllm_weight *weight, pyllm_tensor **result);
 
-/* Adds an op. `options` may be NULL if it has none. */
+/* Adds an op. Optional inputs may be left out, and `options` may be NULL if it has none. */
 PYLLM_API pyllm_status pyllm_apply(pyllm_op op, pyllm_tensor *const *inputs, int input_count,
                                    const pyllm_op_options *options, pyllm_tensor **result);
 
-/* Causal attention of [tokens, heads, size] tensors. Each call adds a layer to the graph's cache. */
-PYLLM_API pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values,
-                                       const pyllm_attention_options *options, pyllm_tensor **result);
+/* Adds a layer to the graph's cache, and writes [tokens, heads, size] keys and values to it. `values` may be NULL. */
+PYLLM_API pyllm_status pyllm_remember(pyllm_tensor *keys, pyllm_tensor *values, const pyllm_memory_options *options,
+                                      pyllm_tensor **memory);
+
+/* Attention over what pyllm_remember() gave, which any number of calls may share. If that belongs to another, finished
+ * graph, every query sees all of its sequence's source (pyllm_sequence_attach).
+ *
+ * Two more inputs may be NULL. `sinks` [heads] are scores that join the softmax and have no value. `bias` [heads,
+ * 2 * reach + 1] is added to the scores of keys from `reach` positions before the query to as many after it. Further
+ * away it continues the line through its last two entries, so a reach of 1 gives ALiBi. */
+PYLLM_API pyllm_status pyllm_attend(pyllm_tensor *queries, pyllm_tensor *memory, pyllm_tensor *sinks,
+                                    pyllm_tensor *bias, const pyllm_score_options *options, pyllm_tensor **result);
+
+/* Both at once, for plain causal attention. */
+PYLLM_API pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values, float scale,
+                                       int32_t window, pyllm_tensor **result);
 
 /* Views, which copy only where strides cannot express the result. */
 PYLLM_API pyllm_status pyllm_reshape(pyllm_tensor *x, int rank, const int64_t *shape, pyllm_tensor **result);
@@ -233,13 +302,14 @@ PYLLM_API pyllm_status pyllm_reinterpret(pyllm_tensor *x, pyllm_type type, pyllm
 typedef struct pyllm_cache pyllm_cache;
 typedef struct pyllm_sequence pyllm_sequence;
 
-/* A pool of F16 or F32 pages for the attention layers of `graph`. It takes memory as pages fill, up to `max_bytes`. */
+/* The F16 or F32 pages of the attention layers of `graph`, and its recurrent states, which are always F32. It takes
+ * memory as they fill, up to `max_bytes`. */
 PYLLM_API pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_type type, size_t max_bytes,
                                           pyllm_cache **cache);
 PYLLM_API void pyllm_cache_free(pyllm_cache *cache);
 PYLLM_API size_t pyllm_cache_used_bytes(const pyllm_cache *cache);
 
-/* What one sequence of `length` tokens would take. */
+/* What one sequence of `length` tokens needs. If the cache forgets, it also holds what its latest step replaced. */
 PYLLM_API size_t pyllm_cache_bytes_for(const pyllm_cache *cache, int32_t length);
 
 PYLLM_API pyllm_status pyllm_sequence_create(pyllm_cache *cache, pyllm_sequence **sequence);
@@ -248,6 +318,17 @@ PYLLM_API int32_t pyllm_sequence_length(const pyllm_sequence *sequence);
 
 /* A copy that shares its pages with `source` until either writes to one. */
 PYLLM_API pyllm_status pyllm_sequence_fork(const pyllm_sequence *source, pyllm_sequence **sequence);
+
+/* Trades the contents of two sequences of one cache: a fork can so take the place of its source. */
+PYLLM_API pyllm_status pyllm_sequence_swap(pyllm_sequence *first, pyllm_sequence *second);
+
+/* Gives an empty sequence a fork of `source` to attend to, as a decoder does to its encoder's. */
+PYLLM_API pyllm_status pyllm_sequence_attach(pyllm_sequence *sequence, const pyllm_sequence *source);
+
+/* A sequence can always go back to 0, and to where its latest step began. Other lengths may be out of reach if its
+ * cache forgets: pages behind a window are let go, and a recurrent state is replaced. */
+PYLLM_API bool pyllm_cache_forgets(const pyllm_cache *cache);
+PYLLM_API bool pyllm_sequence_can_rewind(const pyllm_sequence *sequence, int32_t length);
 PYLLM_API pyllm_status pyllm_sequence_rewind(pyllm_sequence *sequence, int32_t length);
 
 /* ---- Plans ---- */

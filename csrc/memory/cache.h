@@ -1,37 +1,39 @@
-/* Sequences, and the pool of reference-counted pages that they share. */
+/* The reference-counted pages that sequences share. A recurrent state is a page too, of a pool of its own. */
 #pragma once
 
 #include "base/allocate.h"
-#include "memory/page.h"
-#include "pyllm.h"
+#include "memory/layout.h"
+
+enum { STATE_POOL = MAX_POOLS };
 
 struct page {
     char *data;
-    int references;
+    int pool, references;
     struct page *next_free;
 };
 
 struct pyllm_cache {
     pyllm_type type;
-    size_t page_bytes, max_bytes;
-    int64_t used_pages;
-    struct page *free_pages;
+    struct memory_layout layout;
+    size_t used_bytes, max_bytes;
+    struct page *free_pages[STATE_POOL + 1];
+    const float *empty_state; /* zeros */
     struct arena page_data, page_records;
 };
 
-struct pyllm_sequence {
-    pyllm_cache *cache;
-    int32_t length;
-    struct page **pages;
-    int page_count, page_capacity;
+pyllm_status cache_create(const struct memory_layout *layout, pyllm_type type, size_t max_bytes, pyllm_cache **cache);
 
-    /* Until the step commits. */
-    bool in_step;
-    struct page *replaced; /* the shared last page, whose copy the step writes to */
-};
+size_t page_bytes(const pyllm_cache *cache, int pool);
+pyllm_status take_page(pyllm_cache *cache, int pool, struct page **page);
 
-pyllm_status cache_create(int64_t page_elements, pyllm_type type, size_t max_bytes, pyllm_cache **cache);
+/* These two pass over a NULL page. */
+struct page *share_page(struct page *page);
+void release_page(pyllm_cache *cache, struct page *page);
 
-/* Makes the next `count` positions writable. Whether or not that succeeds, commit them, or 0 to undo it. */
-pyllm_status sequence_reserve(pyllm_sequence *sequence, int32_t count);
-void sequence_commit(pyllm_sequence *sequence, int32_t count);
+/* A sequence of `length` tokens needs the pages of a pool from this one up to page_end(). */
+INLINE int first_needed_page(const pyllm_cache *cache, int pool, int32_t length) {
+    int32_t kept = cache->layout.pools[pool].kept;
+    return kept ? larger(0, length - kept) / PAGE_TOKENS : divide_up(length, PAGE_TOKENS);
+}
+
+INLINE int page_end(int32_t length) { return divide_up(length, PAGE_TOKENS); }

@@ -1,7 +1,8 @@
-/* The layout of a page: the keys and values of PAGE_TOKENS consecutive positions, for every layer and head.
+/* The layout of a page: the keys and values of PAGE_TOKENS consecutive positions, for every layer of its pool.
  *
  * Both products of attention get one output per vector lane from it. Keys are [groups, key_size, KEY_GROUP], with
- * positions innermost. Values are [PAGE_TOKENS, value_stride], with rows padded to whole vectors. */
+ * positions innermost. Values are [PAGE_TOKENS, value_stride], with rows padded to whole vectors. A latent layer has
+ * only those rows: each holds a key, whose first elements are also its value. */
 #pragma once
 
 #include "base/common.h"
@@ -11,22 +12,34 @@ enum { PAGE_TOKENS = 64, KEY_GROUP = 16, VALUE_ALIGNMENT = 16 };
 /* Offsets and sizes count elements. */
 struct cache_layer {
     int64_t heads, key_size, value_size;
+    int32_t window, block; /* as in pyllm_memory_options */
+    bool is_latent;
+    bool is_in_source; /* of the sequence, which another graph wrote */
+    int pool;
     int64_t offset;
 };
 
-INLINE int64_t value_stride(const struct cache_layer *layer) { return round_up(layer->value_size, VALUE_ALIGNMENT); }
-
-INLINE int64_t head_offset(const struct cache_layer *layer, int64_t head) {
-    return layer->offset + head * PAGE_TOKENS * (layer->key_size + value_stride(layer));
+INLINE int64_t value_stride(const struct cache_layer *layer) {
+    return round_up(layer->is_latent ? layer->key_size : layer->value_size, VALUE_ALIGNMENT);
 }
 
-/* The first element of a key. The others follow at intervals of KEY_GROUP. */
-INLINE int64_t key_offset(const struct cache_layer *layer, int64_t head, int slot) {
-    return head_offset(layer, head) + slot / KEY_GROUP * KEY_GROUP * layer->key_size + slot % KEY_GROUP;
+INLINE int64_t separate_key_size(const struct cache_layer *layer) { return layer->is_latent ? 0 : layer->key_size; }
+
+INLINE int64_t head_offset(const struct cache_layer *layer, int64_t head) {
+    return layer->offset + head * PAGE_TOKENS * (separate_key_size(layer) + value_stride(layer));
 }
 
 INLINE int64_t value_offset(const struct cache_layer *layer, int64_t head, int slot) {
-    return head_offset(layer, head) + PAGE_TOKENS * layer->key_size + slot * value_stride(layer);
+    return head_offset(layer, head) + PAGE_TOKENS * separate_key_size(layer) + slot * value_stride(layer);
 }
+
+/* The first element of a key. The others follow at intervals of key_interval(). */
+INLINE int64_t key_offset(const struct cache_layer *layer, int64_t head, int slot) {
+    if (layer->is_latent)
+        return value_offset(layer, head, slot);
+    return head_offset(layer, head) + slot / KEY_GROUP * KEY_GROUP * layer->key_size + slot % KEY_GROUP;
+}
+
+INLINE int key_interval(const struct cache_layer *layer) { return layer->is_latent ? 1 : KEY_GROUP; }
 
 INLINE int64_t layer_end(const struct cache_layer *layer) { return head_offset(layer, layer->heads); }

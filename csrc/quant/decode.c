@@ -4,7 +4,7 @@
 typedef uint32_t words;
 typedef float reals;
 typedef struct {
-    const char *words, *half;
+    const char *words, *lone;
 } block_view;
 
 INLINE uint16_t read_16_bits(const char *bytes) {
@@ -19,15 +19,24 @@ INLINE words block_word(block_view block, int index) {
     return word;
 }
 
-INLINE reals block_half(block_view block) { return half_to_float(read_16_bits(block.half)); }
+INLINE reals block_half(block_view block) { return half_to_float(read_16_bits(block.lone)); }
+INLINE words block_byte(block_view block) { return (uint8_t)*block.lone; }
+INLINE reals as_reals(words bits) { return float_from_bits(bits); }
 INLINE reals low_half(words word) { return half_to_float(word & 0xffff); }
 INLINE reals high_half(words word) { return half_to_float(word >> 16); }
+
+INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    words result = 0;
+    for (int shift = 0; shift < 32; shift += 8)
+        result |= (words)table[indices >> shift & 0xf] << shift;
+    return result;
+}
 
 #include "quant/unpack.h"
 
 INLINE void decode_block(pyllm_type type, const char *bytes, float *values) {
     struct format format = format_of(type);
-    block_view block = {bytes + format.words_offset, bytes + half_offset(format)};
+    block_view block = {bytes + format.words_offset, bytes + lone_offset(format)};
     int groups = format.block_size / format.group_size, quads = format.group_size / 4;
     for (int group = 0; group < groups; group++) {
         float factor = unpack_factor(type, block), offset = unpack_offset(type, block);

@@ -16,16 +16,16 @@ struct format {
     int block_size, block_bytes;
     int code_bits, group_size; /* 0 for floats */
 
-    /* A block is 32-bit words and at most one lone 16-bit float, which comes first or last. */
-    int words_offset, word_count;
-    bool has_half;
+    /* A block is 32-bit words and at most one lone number, which comes first or last: a 16-bit float, or a byte. */
+    int words_offset, word_count, lone_bytes;
 };
 
 enum { LARGEST_BLOCK = 256 };
 
 /* Calls X(type) for each quantized weight format. */
 #define QUANTIZED_TYPES(X) \
-    X(PYLLM_Q4_0) X(PYLLM_Q4_1) X(PYLLM_Q5_0) X(PYLLM_Q5_1) X(PYLLM_Q8_0) X(PYLLM_Q4_K) X(PYLLM_Q5_K) X(PYLLM_Q6_K)
+    X(PYLLM_Q4_0)          \
+    X(PYLLM_Q4_1) X(PYLLM_Q5_0) X(PYLLM_Q5_1) X(PYLLM_Q8_0) X(PYLLM_Q4_K) X(PYLLM_Q5_K) X(PYLLM_Q6_K) X(PYLLM_MXFP4)
 
 /* Activations in 8 bits: value = factor * code. The sums multiply the weights' offsets.
  *
@@ -54,14 +54,15 @@ INLINE struct format format_of(pyllm_type type) {
     case PYLLM_I32: return (struct format){.name = "I32", .block_size = 1, .block_bytes = 4};
     case PYLLM_F16: return (struct format){.name = "F16", .block_size = 1, .block_bytes = 2};
     case PYLLM_BF16: return (struct format){.name = "BF16", .block_size = 1, .block_bytes = 2};
-    case PYLLM_Q4_0: return (struct format){"Q4_0", 32, 18, 4, 32, 2, 4, true};
-    case PYLLM_Q4_1: return (struct format){"Q4_1", 32, 20, 4, 32, 0, 5, false};
-    case PYLLM_Q5_0: return (struct format){"Q5_0", 32, 22, 5, 32, 2, 5, true};
-    case PYLLM_Q5_1: return (struct format){"Q5_1", 32, 24, 5, 32, 0, 6, false};
-    case PYLLM_Q8_0: return (struct format){"Q8_0", 32, 34, 8, 32, 2, 8, true};
-    case PYLLM_Q4_K: return (struct format){"Q4_K", 256, 144, 4, 32, 0, 36, false};
-    case PYLLM_Q5_K: return (struct format){"Q5_K", 256, 176, 5, 32, 0, 44, false};
-    case PYLLM_Q6_K: return (struct format){"Q6_K", 256, 210, 6, 16, 0, 52, true};
+    case PYLLM_Q4_0: return (struct format){"Q4_0", 32, 18, 4, 32, 2, 4, 2};
+    case PYLLM_Q4_1: return (struct format){"Q4_1", 32, 20, 4, 32, 0, 5, 0};
+    case PYLLM_Q5_0: return (struct format){"Q5_0", 32, 22, 5, 32, 2, 5, 2};
+    case PYLLM_Q5_1: return (struct format){"Q5_1", 32, 24, 5, 32, 0, 6, 0};
+    case PYLLM_Q8_0: return (struct format){"Q8_0", 32, 34, 8, 32, 2, 8, 2};
+    case PYLLM_Q4_K: return (struct format){"Q4_K", 256, 144, 4, 32, 0, 36, 0};
+    case PYLLM_Q5_K: return (struct format){"Q5_K", 256, 176, 5, 32, 0, 44, 0};
+    case PYLLM_Q6_K: return (struct format){"Q6_K", 256, 210, 6, 16, 0, 52, 2};
+    case PYLLM_MXFP4: return (struct format){"MXFP4", 32, 17, 5, 32, 1, 4, 1};
     case PYLLM_A8_32:
         return (struct format){.name = "A8_32", .block_size = 32, .block_bytes = sizeof(struct activation_32)};
     case PYLLM_A8_256:
@@ -73,7 +74,7 @@ INLINE struct format format_of(pyllm_type type) {
 INLINE bool is_quantized(pyllm_type type) { return format_of(type).code_bits > 0; }
 INLINE bool is_float(pyllm_type type) { return type == PYLLM_F32 || type == PYLLM_F16 || type == PYLLM_BF16; }
 INLINE bool is_weight_type(pyllm_type type) { return is_float(type) || is_quantized(type); }
-INLINE int half_offset(struct format format) { return format.words_offset ? 0 : 4 * format.word_count; }
+INLINE int lone_offset(struct format format) { return format.words_offset ? 0 : 4 * format.word_count; }
 
 /* What a matrix of this type is multiplied with. */
 INLINE pyllm_type activation_type(pyllm_type type) {

@@ -9,10 +9,9 @@ INLINE void move(bool into_panel, char *in_panel, char *in_row, size_t bytes) {
 INLINE void move_row(bool into_panel, pyllm_type type, char *panel, int height, int lane, char *row, size_t bytes) {
     struct format unit = panel_unit(type);
     for (; bytes >= (size_t)unit.block_bytes; bytes -= unit.block_bytes, row += unit.block_bytes) {
-        if (unit.has_half) {
-            move(into_panel, panel + 2 * lane, row + half_offset(unit), 2);
-            panel += 2 * height;
-        }
+        for (int byte = 0; byte < unit.lone_bytes; byte++)
+            move(into_panel, panel + unit.lone_bytes * lane + byte, row + lone_offset(unit) + byte, 1);
+        panel += unit.lone_bytes * height;
         for (int word = 0; word < unit.word_count; word++, panel += 4 * height)
             move(into_panel, panel + 4 * lane, row + unit.words_offset + 4 * word, 4);
     }

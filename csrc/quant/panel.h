@@ -1,6 +1,6 @@
 /* The interleaved layout of a matrix, which gives each lane of a vector a row of its own.
  *
- * A panel holds `height` rows, a unit of columns at a time: first the rows' lone 16-bit floats, then word 0 of every
+ * A panel holds `height` rows, a unit of columns at a time: first the rows' lone numbers, then word 0 of every
  * row, word 1 of every row, and so on. No bit moves within a word, so interleaving knows nothing about a format but
  * where its words are, and a matrix keeps its size. Rows that the last panel lacks are zeros. */
 #pragma once

@@ -7,7 +7,10 @@
  *     block_view                      where a block is
  *     block_word(view, index)         one of the block's words
  *     block_half(view)                its lone 16-bit float, as reals
- *     low_half(w), high_half(w)       the 16-bit floats in a word, as reals */
+ *     block_byte(view)                its lone byte, as words
+ *     as_reals(w)                     the same bits
+ *     low_half(w), high_half(w)       the 16-bit floats in a word, as reals
+ *     look_up_bytes(table, w)         each byte, which is below 16, replaced with that entry of the table */
 #pragma once
 
 #include "quant/format.h"
@@ -27,12 +30,16 @@ INLINE words unpack_scales(pyllm_type type, block_view block, int index) { retur
 INLINE words unpack_minimums(pyllm_type type, block_view block, int index) { return k_minimums(type, block, index); }
 
 INLINE reals unpack_factor(pyllm_type type, block_view block) {
-    return format_of(type).has_half ? block_half(block) : low_half(block_word(block, 0));
+    if (type == PYLLM_MXFP4)
+        return mxfp4_factor(block);
+    return format_of(type).lone_bytes ? block_half(block) : low_half(block_word(block, 0));
 }
 
 INLINE reals unpack_offset(pyllm_type type, block_view block) {
     struct format format = format_of(type);
-    if (format.has_half) /* a symmetric format: the middle code is zero */
+    if (type == PYLLM_MXFP4)
+        return mxfp4_factor(block) * -(float)MXFP4_ZERO;
+    if (format.lone_bytes) /* a symmetric format: the middle code is zero */
         return block_half(block) * -(float)(1 << (format.code_bits - 1));
     reals stored = high_half(block_word(block, 0));
     return format.block_size == 32 ? stored : -stored;

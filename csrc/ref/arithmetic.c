@@ -8,17 +8,23 @@ static double binary(pyllm_op op, double a, double b) {
     case PYLLM_OP_ADD: return a + b;
     case PYLLM_OP_SUBTRACT: return a - b;
     case PYLLM_OP_MULTIPLY: return a * b;
-    default: return a / b;
+    case PYLLM_OP_DIVIDE: return a / b;
+    case PYLLM_OP_MINIMUM: return a < b || isnan(a) ? a : b;
+    default: return a > b || isnan(a) ? a : b;
     }
 }
 
 static double unary(pyllm_op op, double x) {
     switch (op) {
     case PYLLM_OP_EXP: return exp(x);
+    case PYLLM_OP_LOG: return log(x);
+    case PYLLM_OP_FLOOR: return floor(x);
     case PYLLM_OP_SIGMOID: return 1 / (1 + exp(-x));
+    case PYLLM_OP_SOFTPLUS: return fmax(x, 0) + log1p(exp(-fabs(x)));
     case PYLLM_OP_TANH: return tanh(x);
     case PYLLM_OP_RELU: return x < 0 ? 0 : x;
     case PYLLM_OP_SILU: return x / (1 + exp(-x));
+    case PYLLM_OP_GELU_ERF: return x / 2 * erfc(-x * M_SQRT1_2);
     default: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
     }
 }
@@ -65,6 +71,24 @@ void ref_norm(const pyllm_tensor *node, struct row row) {
             squares += (x[i] - center) * (x[i] - center);
         for (int64_t i = 0; i < size; i++)
             result[i] = (x[i] - center) / sqrt(squares / size + node->options.epsilon);
+    }
+}
+
+void ref_group_norm(const pyllm_tensor *node, struct row row) {
+    const struct step_sequence *sequence = sequence_of(row.step, row.index);
+    const float *x = input_row(node, 0, row);
+    float *result = result_row(node, row);
+    int64_t size = last_size(node), count = sequence->token_count * size;
+    for (int64_t start = 0; start < row_elements(node); start += size) {
+        double mean = 0, squares = 0;
+        for (int64_t i = 0; i < count; i++) {
+            const float *other = tensor_row(node->inputs[0], sequence->first_row + i / size, NULL);
+            double deviation = other[start + i % size] - mean;
+            mean += deviation / (i + 1);
+            squares += deviation * (other[start + i % size] - mean);
+        }
+        for (int64_t i = start; i < start + size; i++)
+            result[i] = (x[i] - mean) / sqrt(squares / count + node->options.epsilon);
     }
 }
 

@@ -42,44 +42,61 @@ static double read_element(pyllm_type type, const void *page, int64_t offset) {
 
 void ref_cache_write(const pyllm_tensor *node, struct row row) {
     const struct cache_layer *layer = &node->cache_layer;
-    const float *keys = input_row(node, 0, row), *values = input_row(node, 1, row);
+    const float *keys = input_row(node, 0, row), *values = layer->is_latent ? NULL : input_row(node, 1, row);
     int32_t position = row.step->positions[row.index], slot = position % PAGE_TOKENS;
-    char *page = page_at(row.step, row.index, position);
+    char *page = page_at(row.step, layer, row.index, position);
     for (int64_t head = 0; head < layer->heads; head++) {
         for (int64_t i = 0; i < layer->key_size; i++)
-            write_element(row.step->cache_type, page, key_offset(layer, head, slot) + i * KEY_GROUP, *keys++);
-        for (int64_t i = 0; i < layer->value_size; i++)
+            write_element(row.step->cache_type, page, key_offset(layer, head, slot) + i * key_interval(layer), *keys++);
+        for (int64_t i = 0; values && i < layer->value_size; i++)
             write_element(row.step->cache_type, page, value_offset(layer, head, slot) + i, *values++);
     }
 }
 
-static double score(const pyllm_tensor *node, struct row row, const float *query, int64_t head, int64_t position) {
-    const char *page = page_at(row.step, row.index, position);
-    int64_t key = key_offset(&node->cache_layer, head, position % PAGE_TOKENS);
-    double total = 0;
-    for (int64_t i = 0; i < node->cache_layer.key_size; i++)
-        total += query[i] * read_element(row.step->cache_type, page, key + i * KEY_GROUP);
-    return total * node->options.attention.scale;
+static int64_t key_head_of(const pyllm_tensor *node, int64_t head) {
+    return head / (row_vectors(node) / node->cache_layer.heads);
+}
+
+static double bias_at(const pyllm_tensor *node, struct row row, int64_t head, int64_t distance) {
+    int64_t size = last_size(node->inputs[3]), reach = size / 2, side = distance < 0 ? -1 : 1;
+    const float *centre = (const float *)input_row(node, 3, row) + head * size + reach;
+    if (side * distance <= reach)
+        return centre[distance];
+    double edge = centre[side * reach];
+    return edge + (side * distance - reach) * (edge - centre[side * (reach - 1)]);
+}
+
+static double score(const pyllm_tensor *node, struct row row, int64_t head, int64_t position) {
+    const struct cache_layer *layer = &node->cache_layer;
+    const float *query = (const float *)input_row(node, 0, row) + head * layer->key_size;
+    const char *page = page_at(row.step, layer, row.index, position);
+    int64_t key = key_offset(layer, key_head_of(node, head), position % PAGE_TOKENS);
+    double total = 0, softcap = node->options.scores.softcap;
+    for (int64_t i = 0; i < layer->key_size; i++)
+        total += query[i] * read_element(row.step->cache_type, page, key + i * key_interval(layer));
+    total *= node->options.scores.scale;
+    if (softcap)
+        total = softcap * tanh(total / softcap);
+    return node->inputs[3] ? total + bias_at(node, row, head, position - row.step->positions[row.index]) : total;
 }
 
 void ref_attention(const pyllm_tensor *node, struct row row) {
     const struct cache_layer *layer = &node->cache_layer;
-    const float *query = input_row(node, 0, row);
+    const float *sinks = node->inputs[2] ? input_row(node, 2, row) : NULL;
     float *result = result_row(node, row);
     double *sums = (double *)row.scratch;
-    int64_t heads = row_vectors(node);
-    int64_t last = row.step->positions[row.index], first = first_visible(&node->options.attention, last);
+    struct range visible = visible_range(row.step, layer, row.index);
 
-    for (int64_t head = 0; head < heads; head++, query += layer->key_size, result += layer->value_size) {
-        int64_t key_head = head / (heads / layer->heads);
-        double peak = -INFINITY, total = 0;
-        for (int64_t position = first; position <= last; position++)
-            peak = fmax(peak, score(node, row, query, key_head, position));
+    for (int64_t head = 0; head < row_vectors(node); head++, result += layer->value_size) {
+        double peak = sinks ? sinks[head] : -INFINITY;
+        for (int64_t position = visible.first; position < visible.end; position++)
+            peak = fmax(peak, score(node, row, head, position));
+        double total = sinks ? exp(sinks[head] - peak) : 0;
         memset(sums, 0, layer->value_size * sizeof *sums);
-        for (int64_t position = first; position <= last; position++) {
-            double weight = exp(score(node, row, query, key_head, position) - peak);
-            const char *page = page_at(row.step, row.index, position);
-            int64_t value = value_offset(layer, key_head, position % PAGE_TOKENS);
+        for (int64_t position = visible.first; position < visible.end; position++) {
+            double weight = exp(score(node, row, head, position) - peak);
+            const char *page = page_at(row.step, layer, row.index, position);
+            int64_t value = value_offset(layer, key_head_of(node, head), position % PAGE_TOKENS);
             for (int64_t i = 0; i < layer->value_size; i++)
                 sums[i] += weight * read_element(row.step->cache_type, page, value + i);
             total += weight;

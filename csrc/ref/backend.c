@@ -11,24 +11,29 @@ static row_function *const functions[PYLLM_OP_COUNT] = {
     [PYLLM_OP_CONCAT] = ref_concat,
     [PYLLM_OP_GATHER] = ref_gather,
     [PYLLM_OP_SELECT_OUTPUTS] = ref_select_outputs,
-    [PYLLM_OP_ADD... PYLLM_OP_DIVIDE] = ref_binary,
+    [PYLLM_OP_TO_FLOAT] = ref_to_float,
+    [PYLLM_OP_ADD... PYLLM_OP_MAXIMUM] = ref_binary,
     [PYLLM_OP_EXP... PYLLM_OP_GELU] = ref_unary,
     [PYLLM_OP_SUM] = ref_sum,
     [PYLLM_OP_RMS_NORM] = ref_norm,
     [PYLLM_OP_LAYER_NORM] = ref_norm,
     [PYLLM_OP_SOFTMAX] = ref_softmax,
+    [PYLLM_OP_GROUP_NORM] = ref_group_norm,
     [PYLLM_OP_ROPE_TABLE] = ref_rope_table,
     [PYLLM_OP_ROPE] = ref_rope,
     [PYLLM_OP_MATMUL] = ref_matmul,
     [PYLLM_OP_MOE_ROUTE] = ref_moe_route,
     [PYLLM_OP_EXPERT_MATMUL] = ref_matmul,
+    [PYLLM_OP_NEIGHBOURS] = ref_neighbours,
+    [PYLLM_OP_SSM_SCAN] = ref_ssm_scan,
+    [PYLLM_OP_LINEAR_ATTENTION] = ref_linear_attention,
 };
 
 static pyllm_status resolve(UNUSED const pyllm_backend *backend, struct kernel *kernel, UNUSED int64_t max_rows) {
     const pyllm_tensor *node = kernel->node;
     kernel->compute_row = functions[node->op];
-    /* Room for two vectors along the last axis, which is the most that any op keeps. */
-    kernel->scratch_bytes = 2 * sizeof(double) * larger(last_size(node), last_size(node->inputs[0]));
+    /* Room for three vectors along the last axis, which is the most that any op keeps. */
+    kernel->scratch_bytes = 3 * sizeof(double) * larger(last_size(node), last_size(node->inputs[0]));
     return PYLLM_OK;
 }
 

@@ -43,6 +43,13 @@ void ref_select_outputs(const pyllm_tensor *node, struct row row) {
     memcpy(result_row(node, row), tensor_row(node->inputs[0], row.step->output_rows[row.index], NULL), row_bytes(node));
 }
 
+void ref_to_float(const pyllm_tensor *node, struct row row) {
+    const int32_t *x = input_row(node, 0, row);
+    float *result = result_row(node, row);
+    for (int64_t i = 0; i < row_elements(node); i++)
+        result[i] = x[i];
+}
+
 void ref_round(const pyllm_tensor *node, struct row row) {
     encode_row(node->layout.type, input_row(node, 0, row), result_row(node, row), row_elements(node));
 }

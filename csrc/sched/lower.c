@@ -21,7 +21,7 @@ static pyllm_status dense_form(struct forms *forms, pyllm_type type, pyllm_tenso
 
     pyllm_tensor **form = type >= PYLLM_A8_32 ? &forms->rounded[type - PYLLM_A8_32] : &forms->dense;
     if (!*form) {
-        pyllm_tensor round = {.op = PYLLM_OP_ROUND, .inputs = {forms->dense}, .input_count = 1, .layout.type = type};
+        pyllm_tensor round = {.op = PYLLM_OP_ROUND, .inputs = {forms->dense}, .layout.type = type};
         TRY(graph_apply(round, form));
     }
     *result = *form;
@@ -40,7 +40,7 @@ static pyllm_status check_plain(const pyllm_tensor *tensor, const char *reader) 
 static pyllm_status lower_tensor(pyllm_plan *plan, const pyllm_tensor *tensor, struct forms *forms) {
     const struct op_definition *definition = &op_table[tensor->op];
     pyllm_tensor node = *tensor;
-    for (int index = 0; index < node.input_count; index++) {
+    EACH_INPUT(index, tensor) {
         const pyllm_tensor *input = tensor->inputs[index];
         if (!definition->reads_matrix || index > 0)
             TRY(check_plain(input, definition->name));
@@ -54,6 +54,8 @@ static pyllm_status lower_tensor(pyllm_plan *plan, const pyllm_tensor *tensor, s
         REQUIRE(node.weight->data, "plan: a weight of %s has no data", describe(&node.layout).text);
         node.storage.data = (char *)node.weight->data;
     }
+    if (node.op == PYLLM_OP_POSITIONS)
+        node.storage = (struct storage){(char *)plan->positions, .row_stride = sizeof *plan->positions};
     TRY(graph_append(plan->graph, &node, &forms[tensor->index].same));
     if (node.op == PYLLM_OP_INPUT)
         plan->inputs[node.input_number] = forms[tensor->index].same;
@@ -86,14 +88,15 @@ pyllm_status plan_lower(pyllm_plan *plan, const pyllm_graph *source, const pyllm
     PLAN_ALLOCATE(plan, plan->outputs, plan->output_count = options->output_count);
     PLAN_ALLOCATE(plan, plan->observed, plan->observed_count = options->observed_count);
     TRY(pyllm_graph_create(&plan->graph));
-    plan->graph->page_elements = source->page_elements;
+    plan->graph->memory = source->memory;
+    plan->graph->source_memory = source->source_memory;
 
     TRY(mark_needed(source, options->outputs, options->output_count, forms));
     TRY(mark_needed(source, options->observed, options->observed_count, forms));
     for (int index = source->count - 1; index >= 0; index--) {
         const pyllm_tensor *tensor = source->tensors[index];
-        if ((forms[index].needed |= tensor->op == PYLLM_OP_CACHE_WRITE))
-            TRY(mark_needed(source, tensor->inputs, tensor->input_count, forms));
+        forms[index].needed |= op_table[tensor->op].claim_memory != NULL;
+        EACH_INPUT(number, tensor) { forms[tensor->inputs[number]->index].needed |= forms[index].needed; }
     }
     for (int index = 0; index < source->count; index++)
         if (forms[index].needed)

@@ -7,16 +7,15 @@
 enum { MAX_BATCH_TOKENS = 1 << 20 };
 
 static pyllm_status build(pyllm_plan *plan, const pyllm_graph *graph, const pyllm_plan_options *options) {
-    TRY(plan_lower(plan, graph, options));
-    TRY(plan_assign_stages(plan, !options->unfused));
-    TRY(plan_assign_buffers(plan));
     PLAN_ALLOCATE(plan, plan->sequences, plan->max_tokens);
     PLAN_ALLOCATE(plan, plan->positions, plan->max_tokens);
     PLAN_ALLOCATE(plan, plan->sequence_of, plan->max_tokens);
     plan->step.sequences = plan->sequences;
     plan->step.positions = plan->positions;
     plan->step.sequence_of = plan->sequence_of;
-    return PYLLM_OK;
+    TRY(plan_lower(plan, graph, options));
+    TRY(plan_assign_stages(plan, !options->unfused));
+    return plan_assign_buffers(plan);
 }
 
 pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend *backend, const pyllm_plan_options *options,

@@ -6,14 +6,27 @@
 
 static const double SECONDS_BETWEEN_POLLS = 0.1;
 
+static pyllm_status check_sequence(const pyllm_graph *graph, const pyllm_sequence *sequence) {
+    int32_t block = graph->memory.block;
+    REQUIRE(layouts_agree(&sequence->cache->layout, &graph->memory), "batch: the cache was made for another graph");
+    if (graph->source_memory.pool_count)
+        REQUIRE(sequence->source && layouts_agree(&sequence->source->cache->layout, &graph->source_memory),
+                "batch: a sequence lacks the source that the graph attends to");
+    REQUIRE(block < PYLLM_WHOLE_SEQUENCE || !sequence->length,
+            "batch: each token sees all of its sequence, so a sequence cannot be continued");
+    REQUIRE(sequence->length % block == 0,
+            "batch: each token sees all of its block of %d, so a sequence of %d tokens cannot be continued", block,
+            sequence->length);
+    return PYLLM_OK;
+}
+
 static pyllm_status check_batch(const pyllm_plan *plan, const pyllm_batch *batch) {
     int64_t tokens = 0;
     REQUIRE(batch->sequence_count >= 0, "batch: the sequence count is negative");
     for (int index = 0; index < batch->sequence_count; index++) {
-        const pyllm_cache *cache = batch->sequences[index]->cache;
-        REQUIRE(cache == batch->sequences[0]->cache, "batch: the sequences belong to different caches");
-        REQUIRE(cache->page_bytes == pyllm_row_bytes(cache->type, plan->graph->page_elements),
-                "batch: the cache was made for another graph");
+        REQUIRE(batch->sequences[index]->cache == batch->sequences[0]->cache,
+                "batch: the sequences belong to different caches");
+        TRY(check_sequence(plan->graph, batch->sequences[index]));
         REQUIRE(batch->token_counts[index] >= 1, "batch: a sequence has no tokens");
         tokens += batch->token_counts[index];
     }
@@ -51,7 +64,7 @@ static pyllm_status prepare_step(pyllm_plan *plan, const pyllm_batch *batch) {
         int32_t count = batch->token_counts[index];
         TRY(sequence_reserve(sequence, count));
         step->cache_type = sequence->cache->type;
-        plan->sequences[index] = (struct step_sequence){row, count, sequence->pages};
+        plan->sequences[index] = (struct step_sequence){row, count, sequence};
         for (int32_t offset = 0; offset < count; offset++, row++) {
             plan->positions[row] = sequence->length + offset;
             plan->sequence_of[row] = index;

@@ -9,14 +9,14 @@
 static enum op_kind kind_of(const pyllm_tensor *tensor) { return op_table[tensor->op].kind; }
 
 static bool can_chain(const pyllm_plan *plan, const pyllm_tensor *producer, const pyllm_tensor *reader) {
-    return kind_of(producer) == OP_BY_ROW && kind_of(reader) == OP_BY_ROW &&
+    return kind_of(producer) == OP_BY_ROW && kind_of(reader) == OP_BY_ROW && !op_table[reader->op].reads_other_rows &&
            producer->layout.rows == reader->layout.rows && !plan->notes[producer->index].is_observed;
 }
 
 /* Even stages are by-row and odd ones are wide. */
 static int earliest_stage(const pyllm_plan *plan, const pyllm_tensor *node) {
     int stage = 0;
-    for (int index = 0; index < node->input_count; index++) {
+    EACH_INPUT(index, node) {
         const pyllm_tensor *input = root_of(node->inputs[index]);
         if (kind_of(input) != OP_PASSIVE)
             stage = larger(stage, plan->notes[input->index].stage + !can_chain(plan, input, node));
@@ -29,7 +29,7 @@ static pyllm_status add_kernel(pyllm_plan *plan, const pyllm_tensor *node, int n
     struct kernel *kernel = &stage->kernels[stage->count++];
     kernel->node = node;
     plan->notes[node->index].stage = plan->notes[node->index].last_stage = number;
-    for (int index = 0; index < node->input_count; index++) {
+    EACH_INPUT(index, node) {
         struct note *input = &plan->notes[root_of(node->inputs[index])->index];
         input->last_stage = larger(input->last_stage, number);
     }

@@ -62,12 +62,16 @@ cdef extern from "pyllm.h" nogil:
     pyllm_status pyllm_cache_create(const pyllm_graph *, pyllm_type, size_t max_bytes, pyllm_cache **)
     void pyllm_cache_free(pyllm_cache *)
     size_t pyllm_cache_used_bytes(const pyllm_cache *)
+    bool pyllm_cache_forgets(const pyllm_cache *)
     size_t pyllm_cache_bytes_for(const pyllm_cache *, int32_t length)
 
     pyllm_status pyllm_sequence_create(pyllm_cache *, pyllm_sequence **)
     pyllm_status pyllm_sequence_fork(const pyllm_sequence *, pyllm_sequence **)
     void pyllm_sequence_free(pyllm_sequence *)
     int32_t pyllm_sequence_length(const pyllm_sequence *)
+    pyllm_status pyllm_sequence_swap(pyllm_sequence *, pyllm_sequence *)
+    pyllm_status pyllm_sequence_attach(pyllm_sequence *, const pyllm_sequence *source)
+    bool pyllm_sequence_can_rewind(const pyllm_sequence *, int32_t length)
     pyllm_status pyllm_sequence_rewind(pyllm_sequence *, int32_t length)
 
     pyllm_status pyllm_plan_create(const pyllm_graph *, pyllm_backend *, const pyllm_plan_options *, pyllm_plan **)

@@ -12,6 +12,10 @@ cdef class Cache:
     def used_bytes(self):
         return pyllm_cache_used_bytes(self.pointer)
 
+    @property
+    def forgets(self):
+        return pyllm_cache_forgets(self.pointer)
+
     def bytes_for(self, int32_t length):
         return pyllm_cache_bytes_for(self.pointer, length)
 
@@ -20,7 +24,7 @@ cdef class Cache:
 @cython.no_gc  # The collector must not take the cache away first.
 cdef class Sequence:
     cdef pyllm_sequence *pointer
-    cdef Cache cache
+    cdef Cache cache, attached_cache
 
     def __cinit__(self, Cache cache not None, Sequence source=None):
         self.cache = cache
@@ -28,6 +32,7 @@ cdef class Sequence:
             check(pyllm_sequence_create(cache.pointer, &self.pointer))
         elif source.cache is cache:
             check(pyllm_sequence_fork(source.pointer, &self.pointer))
+            self.attached_cache = source.attached_cache
         else:
             raise ArgumentError("the source belongs to another cache")
 
@@ -36,6 +41,17 @@ cdef class Sequence:
 
     def __len__(self):
         return pyllm_sequence_length(self.pointer)
+
+    def swap(self, Sequence other not None):
+        check(pyllm_sequence_swap(self.pointer, other.pointer))
+        self.attached_cache, other.attached_cache = other.attached_cache, self.attached_cache
+
+    def attach(self, Sequence source not None):
+        check(pyllm_sequence_attach(self.pointer, source.pointer))
+        self.attached_cache = source.cache
+
+    def can_rewind(self, int32_t length):
+        return pyllm_sequence_can_rewind(self.pointer, length)
 
     def rewind(self, int32_t length):
         check(pyllm_sequence_rewind(self.pointer, length))

@@ -41,6 +41,7 @@ EMULATED __m256i emulated_cvtps_ph(simde__m512 values) {
 typedef int32_t emulated_32 __attribute__((vector_size(64)));
 typedef int16_t emulated_16 __attribute__((vector_size(32)));
 typedef int8_t emulated_8 __attribute__((vector_size(16)));
+typedef uint8_t emulated_unsigned_8 __attribute__((vector_size(16)));
 
 /* Out of line: unrolled into every kernel, SIMDe's loop takes minutes to compile. */
 static __attribute__((noinline, unused)) simde__m512i emulated_dpbusd(simde__m512i sum, simde__m512i a,
@@ -59,6 +60,7 @@ static __attribute__((noinline, unused)) simde__m512i emulated_dpwssd(simde__m51
 #undef _mm512_maskz_cvtps_ph
 #undef _mm512_cvtepi32_epi16
 #undef _mm512_cvtepi32_epi8
+#undef _mm512_cvtepu8_epi32
 #undef _mm512_dpbusd_epi32
 #undef _mm512_dpwssd_epi32
 #define _mm512_maskz_loadu_ps emulated_maskz_loadu_ps
@@ -67,5 +69,6 @@ static __attribute__((noinline, unused)) simde__m512i emulated_dpwssd(simde__m51
 #define _mm512_maskz_cvtps_ph(all_lanes, values, to_nearest) emulated_cvtps_ph(values)
 #define _mm512_cvtepi32_epi16(values) ((__m256i) __builtin_convertvector((emulated_32)(values), emulated_16))
 #define _mm512_cvtepi32_epi8(values) ((__m128i) __builtin_convertvector((emulated_32)(values), emulated_8))
+#define _mm512_cvtepu8_epi32(bytes) __builtin_convertvector((emulated_unsigned_8)(bytes), emulated_32)
 #define _mm512_dpbusd_epi32 emulated_dpbusd
 #define _mm512_dpwssd_epi32 emulated_dpwssd

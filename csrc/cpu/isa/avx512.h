@@ -35,6 +35,12 @@ INLINE void store_bytes(int8_t *target, integers values) {
     _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)values));
 }
 
+INLINE words load_bytes(const void *source) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(source)); }
+
+INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
+}
+
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     __m512i rows[4];
     UNROLLED

@@ -38,6 +38,14 @@ INLINE void store_bytes(int8_t *target, integers values) {
     memcpy(target, &bytes, LANES);
 }
 
+INLINE words load_bytes(const void *source) {
+    return vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)splat_word(source)))));
+}
+
+INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+}
+
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     words rows[4];
     UNROLLED

@@ -65,6 +65,22 @@ INLINE void store_bytes(int8_t *target, integers values) {
     EACH_LANE(lane, LANES) { target[lane] = values[lane]; }
 }
 
+/* One unsigned byte into each lane. */
+INLINE words load_bytes(const void *source) {
+    uint8_t bytes __attribute__((vector_size(LANES)));
+    memcpy(&bytes, source, sizeof bytes);
+    return __builtin_convertvector(bytes, words);
+}
+
+/* Replaces each byte, which is below 16, with that entry of the table. */
+INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    uint8_t bytes[sizeof indices];
+    memcpy(bytes, &indices, sizeof bytes);
+    EACH_LANE(byte, 4 * LANES) { bytes[byte] = table[bytes[byte]]; }
+    memcpy(&indices, bytes, sizeof bytes);
+    return indices;
+}
+
 /* Loads four consecutive words from each of LANES rows. Lane r of result w is word w of row r. */
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     EACH_LANE(lane, LANES) {

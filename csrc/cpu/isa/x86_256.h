@@ -40,6 +40,13 @@ INLINE void store_bytes(int8_t *target, integers values) {
     _mm_storel_epi64((void *)target, _mm_packs_epi16(pairs, pairs));
 }
 
+INLINE words load_bytes(const void *source) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)); }
+
+INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+    __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (words)_mm256_shuffle_epi8(entries, (__m256i)indices);
+}
+
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     __m256i rows[4];
     UNROLLED

@@ -1,191 +1,72 @@
-/* Causal grouped-query attention over pages.
+/* Grouped-query attention over pages.
  *
  * A query is attended over each span of SPAN positions on its own, and the spans are merged in order. Spans start at
  * absolute positions, so the bits are the same in a prompt, in decoding, and with the spans on different threads. */
-#include <stdalign.h>
-
-#include "cpu/kernels/attention_tile.h"
+#include "cpu/kernels/attention_span.h"
 
 enum {
-    SPAN = 256,
-    BLOCK_QUERIES = 48,        /* that share each span of a key head while it is in the cache */
     TASKS_PER_THREAD = 4,      /* with fewer, spans become tasks of their own */
     PARTIALS_BYTES = 16 << 20, /* for the results of those tasks; untouched memory costs nothing */
 };
 
-/* A softmax over some positions, not yet divided by its total. */
-struct partial {
-    float peak, total; /* the total is 0 if the query sees none of them */
-    alignas(CACHE_LINE) float sums[];
-};
-
-/* Consecutive tokens of one sequence. With one key head, its queries are those tokens times the heads of the group. */
+/* Consecutive tokens of one sequence. With one group of heads they make a job. */
 struct block {
     int32_t first_row, tokens, first_span, spans;
-    int64_t first_task, first_partial; /* among those of one key head */
+    int64_t first_task, first_partial; /* among those of one group */
 };
 
 /* The workspace. */
 struct work {
     bool split_spans;
     int32_t block_count;
-    int64_t tasks_per_head, partials_per_head;
-    atomic_int *finished_spans; /* for each key head and block */
+    int64_t tasks_per_group, partials_per_group;
+    atomic_int *finished_spans; /* for each group and block */
     char *partials;
     struct block blocks[];
 };
 
-/* One key head of one block, as a task sees it. */
-struct job {
-    const pyllm_tensor *node;
-    const struct step *step;
-    const struct block *block;
-    int head, group, query_count;
-    size_t partial_bytes;
-    float *scores, *queries;
-};
+/* The heads that share a key head, or a part of them if they are more than a block should have. */
+static int group_size(const pyllm_tensor *node) {
+    int size = row_vectors(node) / node->cache_layer.heads;
+    while (size > BLOCK_QUERIES && size % 2 == 0)
+        size /= 2;
+    return size;
+}
 
-static int group_size(const pyllm_tensor *node) { return row_vectors(node) / node->cache_layer.heads; }
+static int group_count(const pyllm_tensor *node) { return row_vectors(node) / group_size(node); }
 static int block_tokens(const pyllm_tensor *node) { return larger(1, BLOCK_QUERIES / group_size(node)); }
 
 static size_t partial_bytes(const pyllm_tensor *node) {
-    return sizeof(struct partial) + value_stride(&node->cache_layer) * sizeof(float);
-}
-
-static struct partial *partial_at(const struct job *job, char *partials, int64_t index) {
-    return (struct partial *)(partials + index * job->partial_bytes);
+    return sizeof(struct partial) + round_up(node->cache_layer.value_size, GROUP) * sizeof(float);
 }
 
 static int64_t prepare(const struct kernel *kernel, struct step *step, int threads) {
     const pyllm_tensor *node = kernel->node;
     struct work *work = kernel->workspace;
-    int64_t heads = node->cache_layer.heads, spans = 0, partials = 0;
+    int64_t spans = 0, partials = 0;
     struct block *block = work->blocks;
-    for (const struct step_sequence *sequence = step->sequences; sequence < step->sequences + step->sequence_count;
-         sequence++) {
-        for (int32_t done = 0; done < sequence->token_count; done += block++->tokens) {
-            int32_t row = sequence->first_row + done,
-                    tokens = smaller(block_tokens(node), sequence->token_count - done);
-            int32_t first = first_visible(&node->options.attention, step->positions[row]) / SPAN;
-            *block = (struct block){row,   tokens,  first, step->positions[row + tokens - 1] / SPAN + 1 - first,
-                                    spans, partials};
-            spans += block->spans;
-            partials += (int64_t)block->spans * tokens * group_size(node);
+    for (int32_t index = 0; index < step->sequence_count; index++) {
+        int32_t row = step->sequences[index].first_row, end = row + step->sequences[index].token_count;
+        for (; row < end; row += block++->tokens) {
+            int32_t tokens = smaller(block_tokens(node), end - row);
+            int32_t first = visible_range(step, &node->cache_layer, row).first / SPAN;
+            int32_t count = divide_up(visible_range(step, &node->cache_layer, row + tokens - 1).end, SPAN) - first;
+            *block = (struct block){row, tokens, first, count, spans, partials};
+            spans += count;
+            partials += (int64_t)count * tokens * group_size(node);
         }
     }
     work->block_count = block - work->blocks;
+    int64_t groups = group_count(node), jobs = groups * work->block_count;
     work->finished_spans = (atomic_int *)block;
-    work->partials =
-        (char *)work + round_up((char *)(work->finished_spans + heads * work->block_count) - (char *)work, CACHE_LINE);
-    work->partials_per_head = partials;
-    work->split_spans = threads > 1 && spans > work->block_count &&
-                        heads * work->block_count < TASKS_PER_THREAD * threads &&
-                        heads * partials * partial_bytes(node) <= PARTIALS_BYTES;
-    for (int64_t index = 0; work->split_spans && index < heads * work->block_count; index++)
+    work->partials = (char *)work + round_up((char *)(work->finished_spans + jobs) - (char *)work, CACHE_LINE);
+    work->partials_per_group = partials;
+    work->split_spans = threads > 1 && spans > work->block_count && jobs < TASKS_PER_THREAD * threads &&
+                        groups * partials * partial_bytes(node) <= PARTIALS_BYTES;
+    for (int64_t index = 0; work->split_spans && index < jobs; index++)
         atomic_init(&work->finished_spans[index], 0);
-    work->tasks_per_head = work->split_spans ? spans : work->block_count;
-    return heads * work->tasks_per_head;
-}
-
-static int64_t last_position(const struct job *job, int query) {
-    return job->step->positions[job->block->first_row] + query / job->group;
-}
-
-static int64_t first_position(const struct job *job, int query) {
-    return first_visible(&job->node->options.attention, last_position(job, query));
-}
-
-/* The keys or the values of the job's head, in the page that holds `position`. */
-static const char *cached(const struct job *job, int64_t position, bool values) {
-    const struct cache_layer *layer = &job->node->cache_layer;
-    int64_t offset = values ? value_offset(layer, job->head, 0) : key_offset(layer, job->head, 0);
-    return page_at(job->step, job->block->first_row, position) + offset * format_of(job->step->cache_type).block_bytes;
-}
-
-/* Turns the scores from `first` to `end` into weights, and the others in the vectors from `low` to `high` into 0. */
-static void exponentiate(float *scores, int low, int high, int first, int end, struct partial *partial) {
-    for (int i = low; i < smaller(first, high); i++)
-        scores[i] = -INFINITY;
-    for (int i = larger(end, low); i < high; i++)
-        scores[i] = -INFINITY;
-    reals peaks = splat(-INFINITY), total = {0};
-    for (int i = low; i < high; i += LANES)
-        peaks = maximum(load(scores + i), peaks);
-    partial->peak = first < end ? largest_lane(peaks) : 0;
-    for (int i = low; i < high; i += LANES) {
-        reals weights = exponential(load(scores + i) - partial->peak);
-        store(scores + i, weights);
-        total += weights;
-    }
-    partial->total = sum_lanes(total);
-}
-
-static bool is_finite(const float *values, int count) {
-    reals zeros = {0};
-    EACH_VECTOR(i, lanes, count) { zeros += load_lanes(values + i, lanes) * 0; }
-    return sum_lanes(zeros) == 0;
-}
-
-/* Attends `rows` queries over one span, into consecutive partials. */
-static void attend_span(const struct job *job, int first_query, int rows, int64_t span, char *partials) {
-    const struct cache_layer *layer = &job->node->cache_layer;
-    pyllm_type type = job->step->cache_type;
-    int element = format_of(type).block_bytes;
-    int64_t origin = span * SPAN, sequence_end = last_position(job, job->query_count - 1) + 1;
-    /* What any of the rows sees, counted from the origin. */
-    int first = larger(0, first_position(job, first_query) - origin);
-    int end = smaller(SPAN, larger(0, last_position(job, first_query + rows - 1) + 1 - origin));
-    if (first >= end) {
-        for (int row = 0; row < rows; row++)
-            partial_at(job, partials, row)->total = 0;
-        return;
-    }
-
-    int low = first / GROUP * GROUP, high = round_up(end, GROUP);
-    for (int start = low, stop; start < high; start = stop) {
-        stop = smaller(high, (start / PAGE_TOKENS + 1) * PAGE_TOKENS);
-        const char *keys = cached(job, origin + start, false);
-        const char *upcoming = stop < high ? cached(job, origin + stop, false) : cached(job, origin + first, true);
-        multiply_tile(type, rows,
-                      &(struct tile_product){.left = job->queries + first_query * layer->key_size,
-                                             .left_stride = layer->key_size,
-                                             .right = keys + start % PAGE_TOKENS * layer->key_size * element,
-                                             .step_stride = GROUP,
-                                             .group_stride = GROUP * layer->key_size,
-                                             .upcoming = upcoming,
-                                             .steps = layer->key_size,
-                                             .groups = (stop - start) / GROUP,
-                                             .result = job->scores + start,
-                                             .result_stride = SPAN});
-    }
-    for (int row = 0; row < rows; row++)
-        exponentiate(job->scores + row * SPAN, low, high, larger(0, first_position(job, first_query + row) - origin),
-                     smaller(SPAN, last_position(job, first_query + row) + 1 - origin), partial_at(job, partials, row));
-
-    for (int start = first, stop; start < end; start = stop) {
-        stop = smaller(end, (start / PAGE_TOKENS + 1) * PAGE_TOKENS);
-        const char *values = cached(job, origin + start, true);
-        const char *upcoming = origin + stop < sequence_end ? cached(job, origin + stop, stop < SPAN) : values;
-        multiply_tile(type, rows,
-                      &(struct tile_product){.left = job->scores + start,
-                                             .left_stride = SPAN,
-                                             .right = values + start % PAGE_TOKENS * value_stride(layer) * element,
-                                             .step_stride = value_stride(layer),
-                                             .group_stride = GROUP,
-                                             .upcoming = upcoming,
-                                             .steps = stop - start,
-                                             .groups = value_stride(layer) / GROUP,
-                                             .result = partial_at(job, partials, 0)->sums,
-                                             .result_stride = job->partial_bytes / sizeof(float),
-                                             .accumulate = start > first});
-    }
-
-    /* A value that a row cannot see has weight 0, which hides it only if it is finite. If one is not, it shows in every
-     * row, and each has to go over just its own positions. */
-    if (last_position(job, first_query) != last_position(job, first_query + rows - 1) &&
-        !is_finite(partial_at(job, partials, 0)->sums, layer->value_size))
-        for (int row = 0; row < rows; row++)
-            attend_span(job, first_query + row, 1, span, (char *)partial_at(job, partials, row));
+    work->tasks_per_group = work->split_spans ? spans : work->block_count;
+    return groups * work->tasks_per_group;
 }
 
 static void merge(const struct job *job, struct partial *merged, const struct partial *next) {
@@ -205,12 +86,59 @@ static void merge(const struct job *job, struct partial *merged, const struct pa
 
 /* Where a query, or its result, is in a tensor of [tokens, heads, size]. */
 static float *head_of(const struct job *job, const pyllm_tensor *tensor, int query) {
-    float *row = tensor_row(tensor, job->block->first_row + query / job->group, NULL);
-    return row + (job->head * job->group + query % job->group) * last_size(tensor);
+    float *row = tensor_row(tensor, job->first_row + query / job->group, NULL);
+    return row + (job->first_head + query % job->group) * last_size(tensor);
 }
 
-static void scale_vector(const float *source, float scale, float *target, int size) {
-    EACH_VECTOR(i, lanes, size) { store_lanes(target + i, load_lanes(source + i, lanes) * scale, lanes); }
+static void load_queries(const struct job *job) {
+    int size = job->node->cache_layer.key_size;
+    float scale = job->node->options.scores.scale;
+    if (!job->node->cache_layer.is_latent) {
+        for (int query = 0; query < job->query_count; query++)
+            scale_vector(head_of(job, job->node->inputs[0], query), scale, job->queries + query * size, size);
+        return;
+    }
+    for (int query = 0; query < round_up(job->query_count, GROUP); query++) {
+        /* The spare lanes repeat the last query. */
+        const float *source = head_of(job, job->node->inputs[0], smaller(query, job->query_count - 1));
+        float *target = job->queries + query / GROUP * GROUP * size + query % GROUP;
+        for (int i = 0; i < size; i++)
+            target[i * GROUP] = source[i] * scale;
+    }
+}
+
+/* A sink is a span of its own, with one position and a value of zeros. */
+static void start_merging(const struct job *job, char *merged) {
+    const float *sinks = job->node->inputs[2] ? tensor_row(job->node->inputs[2], 0, NULL) : NULL;
+    for (int query = 0; query < job->query_count; query++) {
+        struct partial *partial = partial_at(job, merged, query);
+        partial->total = sinks != NULL;
+        if (sinks) {
+            partial->peak = sinks[job->first_head + query % job->group];
+            memset(partial->sums, 0, job->partial_bytes - sizeof *partial);
+        }
+    }
+}
+
+/* Converting latent keys is worth sharing among all of a job's queries. */
+static int rows_at_once(const pyllm_tensor *node) {
+    return node->cache_layer.is_latent ? block_tokens(node) * group_size(node) : TILE_ROWS;
+}
+
+/* Offsets into a thread's scratch, which starts with the scores. */
+struct scratch_layout {
+    size_t merged, latest, queries, keys, end;
+};
+
+static struct scratch_layout lay_out_scratch(const pyllm_tensor *node) {
+    const struct cache_layer *layer = &node->cache_layer;
+    int64_t queries = round_up(block_tokens(node) * group_size(node), GROUP);
+    struct scratch_layout at = {.merged = rows_at_once(node) * SPAN * sizeof(float)};
+    at.latest = at.merged + queries * partial_bytes(node);
+    at.queries = at.latest + rows_at_once(node) * partial_bytes(node);
+    at.keys = at.queries + queries * layer->key_size * sizeof(float);
+    at.end = at.keys + layer->is_latent * TILE_ROWS * (value_stride(layer) + queries) * sizeof(float);
+    return at;
 }
 
 static const struct block *block_of_task(const struct work *work, int64_t task) {
@@ -222,38 +150,54 @@ static const struct block *block_of_task(const struct work *work, int64_t task) 
     return block;
 }
 
+static void describe_job(struct job *job, const pyllm_tensor *node, const struct step *step, const struct block *block,
+                         int group) {
+    job->node = node;
+    job->step = step;
+    job->first_row = block->first_row;
+    job->group = group_size(node);
+    job->first_head = group * job->group;
+    job->key_head = job->first_head / (row_vectors(node) / node->cache_layer.heads);
+    job->query_count = block->tokens * job->group;
+    job->element_bytes = format_of(step->cache_type).block_bytes;
+    job->partial_bytes = partial_bytes(node);
+    for (int token = 0; token < block->tokens; token++)
+        job->visible[token] = visible_range(step, &node->cache_layer, block->first_row + token);
+    job->end = job->visible[block->tokens - 1].end;
+}
+
 static void compute_task(const struct kernel *kernel, const struct step *step, int64_t task, char *scratch) {
     const pyllm_tensor *node = kernel->node;
     const struct work *work = kernel->workspace;
-    const struct block *block = block_of_task(work, task % work->tasks_per_head);
-    struct job job = {node, step, block, .head = task / work->tasks_per_head, .group = group_size(node)};
-    int count = job.query_count = block->tokens * job.group, key_size = node->cache_layer.key_size;
-    job.partial_bytes = partial_bytes(node);
+    int64_t group = task / work->tasks_per_group;
+    const struct block *block = block_of_task(work, task % work->tasks_per_group);
+    struct scratch_layout at = lay_out_scratch(node);
+    struct job job;
+    describe_job(&job, node, step, block, group);
     job.scores = (float *)scratch;
-    char *merged = (char *)(job.scores + TILE_ROWS * SPAN), *latest = (char *)partial_at(&job, merged, count);
-    job.queries = (float *)partial_at(&job, latest, TILE_ROWS);
-    for (int query = 0; query < count; query++) {
-        scale_vector(head_of(&job, node->inputs[0], query), node->options.attention.scale,
-                     job.queries + query * key_size, key_size);
-        partial_at(&job, merged, query)->total = 0;
-    }
+    job.queries = (float *)(scratch + at.queries);
+    job.keys = (float *)(scratch + at.keys);
+    char *merged = scratch + at.merged, *latest = scratch + at.latest;
+    int count = job.query_count, most_rows = rows_at_once(node);
+    load_queries(&job);
+    start_merging(&job, merged);
 
     if (work->split_spans) {
         char *partials =
-            (char *)partial_at(&job, work->partials, job.head * work->partials_per_head + block->first_partial);
-        int64_t span = task % work->tasks_per_head - block->first_task;
-        for (int query = 0; query < count; query += TILE_ROWS)
-            attend_span(&job, query, smaller(TILE_ROWS, count - query), block->first_span + span,
+            (char *)partial_at(&job, work->partials, group * work->partials_per_group + block->first_partial);
+        int64_t span = task % work->tasks_per_group - block->first_task;
+        for (int query = 0; query < count; query += most_rows)
+            attend_span(&job, query, smaller(most_rows, count - query), block->first_span + span,
                         (char *)partial_at(&job, partials, span * count + query));
         /* Whichever task finishes last merges them all. */
-        if (++work->finished_spans[job.head * work->block_count + (block - work->blocks)] < block->spans)
+        if (++work->finished_spans[group * work->block_count + (block - work->blocks)] < block->spans)
             return;
         for (int64_t index = 0; index < (int64_t)block->spans * count; index++)
             merge(&job, partial_at(&job, merged, index % count), partial_at(&job, partials, index));
     } else {
         for (int64_t span = block->first_span; span < block->first_span + block->spans; span++) {
-            for (int query = 0; query < count; query += TILE_ROWS) {
-                int rows = smaller(TILE_ROWS, count - query);
+            for (int query = 0; query < count; query += most_rows) {
+                int rows = smaller(most_rows, count - query);
                 attend_span(&job, query, rows, span, latest);
                 for (int row = 0; row < rows; row++)
                     merge(&job, partial_at(&job, merged, query + row), partial_at(&job, latest, row));
@@ -268,11 +212,9 @@ static void compute_task(const struct kernel *kernel, const struct step *step, i
 
 void ISA(resolve_attention)(struct kernel *kernel, int64_t max_rows) {
     const pyllm_tensor *node = kernel->node;
-    int64_t queries = block_tokens(node) * group_size(node);
     kernel->prepare = prepare;
     kernel->compute_task = compute_task;
-    kernel->scratch_bytes = (TILE_ROWS * SPAN + queries * node->cache_layer.key_size) * sizeof(float) +
-                            (queries + TILE_ROWS) * partial_bytes(node);
+    kernel->scratch_bytes = lay_out_scratch(node).end;
     kernel->workspace_bytes = sizeof(struct work) + CACHE_LINE + PARTIALS_BYTES +
-                              max_rows * (sizeof(struct block) + node->cache_layer.heads * sizeof(atomic_int));
+                              max_rows * (sizeof(struct block) + group_count(node) * sizeof(atomic_int));
 }

@@ -16,7 +16,8 @@ struct tile_product {
     int64_t left_stride;
     const char *right;
     int64_t step_stride, group_stride; /* in elements */
-    const char *upcoming;              /* what the next product reads, which is as large */
+    const char *upcoming;              /* to prefetch, */
+    int upcoming_pace;                 /* this many bytes for each step and group */
     int steps, groups;
     float *result;
     int64_t result_stride;
@@ -47,12 +48,11 @@ INLINE void multiply_groups(pyllm_type type, int rows, int groups, const struct 
         __asm__("" : "+r"(left[row])); /* a register each, not a chain of additions in the loop */
     }
     /* Prefetching in the order of the addresses, not of the reads, lets the hardware's prefetcher join in. */
-    const int bytes_per_step = groups * GROUP * element;
-    const char *upcoming = product->upcoming + (int64_t)first_group * product->steps * GROUP * element;
+    const int64_t pace = groups * product->upcoming_pace;
+    const char *upcoming = product->upcoming + (int64_t)first_group * product->steps * product->upcoming_pace;
 
-    for (int64_t step = 0, steps = product->steps; step < steps;
-         step++, right += step_bytes, upcoming += bytes_per_step) {
-        prefetch_lines(upcoming, bytes_per_step);
+    for (int64_t step = 0, steps = product->steps; step < steps; step++, right += step_bytes, upcoming += pace) {
+        prefetch_lines(upcoming, groups * GROUP * element);
         /* The shorter side of the tile stays in registers, and the longer passes through one. */
         UNROLLED
         for (int index = 0; index < rows * vectors; index++) {

@@ -15,14 +15,20 @@ INLINE reals load_operand(struct operand operand, int index, int lanes) {
     return result;
 }
 
+INLINE reals apply_binary(pyllm_op op, reals x, reals y) {
+    switch (op) {
+    case PYLLM_OP_ADD: return x + y;
+    case PYLLM_OP_SUBTRACT: return x - y;
+    case PYLLM_OP_MULTIPLY: return x * y;
+    case PYLLM_OP_DIVIDE: return x / y;
+    case PYLLM_OP_MINIMUM: return choose(x == x, minimum(x, y), x);
+    default: return choose(x == x, maximum(x, y), x);
+    }
+}
+
 INLINE void combine(pyllm_op op, struct operand a, struct operand b, float *result, int count) {
     EACH_VECTOR(i, lanes, count) {
-        reals x = load_operand(a, i, lanes), y = load_operand(b, i, lanes);
-        reals z = op == PYLLM_OP_ADD        ? x + y
-                  : op == PYLLM_OP_SUBTRACT ? x - y
-                  : op == PYLLM_OP_MULTIPLY ? x * y
-                                            : x / y;
-        store_lanes(result + i, z, lanes);
+        store_lanes(result + i, apply_binary(op, load_operand(a, i, lanes), load_operand(b, i, lanes)), lanes);
     }
 }
 
@@ -55,30 +61,33 @@ INLINE void binary(pyllm_op op, const pyllm_tensor *node, struct row row) {
     }
 }
 
+/* Gives an op a loop of its own. */
+#define SPECIALIZE(kind, OP) \
+    case PYLLM_OP_##OP: kind(PYLLM_OP_##OP, node, row); break
+
 void ISA(binary)(const pyllm_tensor *node, struct row row) {
     switch (node->op) {
-    case PYLLM_OP_ADD: binary(PYLLM_OP_ADD, node, row); break;
-    case PYLLM_OP_SUBTRACT: binary(PYLLM_OP_SUBTRACT, node, row); break;
-    case PYLLM_OP_MULTIPLY: binary(PYLLM_OP_MULTIPLY, node, row); break;
-    default: binary(PYLLM_OP_DIVIDE, node, row);
+        SPECIALIZE(binary, ADD);
+        SPECIALIZE(binary, SUBTRACT);
+        SPECIALIZE(binary, MULTIPLY);
+        SPECIALIZE(binary, DIVIDE);
+        SPECIALIZE(binary, MINIMUM);
+    default: binary(PYLLM_OP_MAXIMUM, node, row);
     }
 }
 
-INLINE reals hyperbolic_tangent(reals x) {
-    /* Near zero the general form cancels, and the series is exact enough. */
-    reals square = x * x;
-    reals series = multiply_add(multiply_add(square, splat(-17.0f / 315), splat(2.0f / 15)), square, splat(-1.0f / 3));
-    return choose(square < 0.04f, multiply_add(series * square, x, x), 1 - 2 / (1 + exponential(x + x)));
-}
-
-INLINE reals apply(pyllm_op op, reals x) {
+INLINE reals apply_unary(pyllm_op op, reals x) {
     const float twice_root_of_2_over_pi = M_2_SQRTPI * M_SQRT2;
     switch (op) {
     case PYLLM_OP_EXP: return exponential(x);
+    case PYLLM_OP_LOG: return logarithm(x);
+    case PYLLM_OP_FLOOR: return round_down(x);
     case PYLLM_OP_SIGMOID: return sigmoid(x);
+    case PYLLM_OP_SOFTPLUS: return softplus(x);
     case PYLLM_OP_TANH: return hyperbolic_tangent(x);
     case PYLLM_OP_RELU: return maximum(splat(0), x);
     case PYLLM_OP_SILU: return x / (1 + exponential(-x));
+    case PYLLM_OP_GELU_ERF: return x * normal_distribution(x);
     default: return x / (1 + exponential(-twice_root_of_2_over_pi * multiply_add(0.044715f * x, x * x, x)));
     }
 }
@@ -87,16 +96,20 @@ INLINE void unary(pyllm_op op, const pyllm_tensor *node, struct row row) {
     const float *x = input_row(node, 0, row);
     float *result = result_row(node, row);
     int count = row_elements(node);
-    EACH_VECTOR(i, lanes, count) { store_lanes(result + i, apply(op, load_lanes(x + i, lanes)), lanes); }
+    EACH_VECTOR(i, lanes, count) { store_lanes(result + i, apply_unary(op, load_lanes(x + i, lanes)), lanes); }
 }
 
 void ISA(unary)(const pyllm_tensor *node, struct row row) {
     switch (node->op) {
-    case PYLLM_OP_EXP: unary(PYLLM_OP_EXP, node, row); break;
-    case PYLLM_OP_SIGMOID: unary(PYLLM_OP_SIGMOID, node, row); break;
-    case PYLLM_OP_TANH: unary(PYLLM_OP_TANH, node, row); break;
-    case PYLLM_OP_RELU: unary(PYLLM_OP_RELU, node, row); break;
-    case PYLLM_OP_SILU: unary(PYLLM_OP_SILU, node, row); break;
+        SPECIALIZE(unary, EXP);
+        SPECIALIZE(unary, LOG);
+        SPECIALIZE(unary, FLOOR);
+        SPECIALIZE(unary, SIGMOID);
+        SPECIALIZE(unary, SOFTPLUS);
+        SPECIALIZE(unary, TANH);
+        SPECIALIZE(unary, RELU);
+        SPECIALIZE(unary, SILU);
+        SPECIALIZE(unary, GELU_ERF);
     default: unary(PYLLM_OP_GELU, node, row);
     }
 }

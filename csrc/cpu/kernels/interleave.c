@@ -22,16 +22,17 @@ INLINE void transpose_words(const char *rows, size_t row_stride, int64_t count, 
 INLINE void interleave_blocks(pyllm_type type, const char *rows, size_t row_stride, int64_t columns, char *panel,
                               const char *upcoming) {
     struct format format = format_of(type);
-    if (!format.has_half) {
+    if (!format.lone_bytes) {
         transpose_words(rows, row_stride, columns / format.block_size * format.word_count, panel, upcoming);
         return;
     }
     for (int64_t column = 0; column < columns; column += format.block_size) {
         UNROLLED
         for (int lane = 0; lane < PANEL_HEIGHT; lane++)
-            memcpy(panel + 2 * lane, rows + lane * row_stride + half_offset(format), 2);
-        transpose_words(rows + format.words_offset, row_stride, format.word_count, panel + 2 * PANEL_HEIGHT, upcoming);
-        prefetch_lines(upcoming + 4 * format.word_count * PANEL_HEIGHT, 2 * PANEL_HEIGHT);
+            memcpy(panel + format.lone_bytes * lane, rows + lane * row_stride + lone_offset(format), format.lone_bytes);
+        transpose_words(rows + format.words_offset, row_stride, format.word_count,
+                        panel + format.lone_bytes * PANEL_HEIGHT, upcoming);
+        prefetch_lines(upcoming + 4 * format.word_count * PANEL_HEIGHT, format.lone_bytes * PANEL_HEIGHT);
         rows += format.block_bytes;
         panel += format.block_bytes * PANEL_HEIGHT;
         upcoming += format.block_bytes * PANEL_HEIGHT;

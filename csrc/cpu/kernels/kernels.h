@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/instruction_set.h"
-#include "cpu/kernels/vector.h"
+#include "cpu/kernels/functions.h"
 
 /* Gives a symbol the prefix of its instruction set, which the build defines as ISA_PREFIX. */
 #define ISA(name) JOIN(ISA_PREFIX, name)
@@ -12,10 +12,17 @@
 /* Two vectors of rows: each broadcast of an activation then feeds two products. */
 enum { PANEL_VECTORS = 2, PANEL_HEIGHT = PANEL_VECTORS * LANES };
 
-row_function ISA(binary), ISA(unary), ISA(sum), ISA(norm), ISA(softmax), ISA(moe_route), ISA(round);
+row_function ISA(binary), ISA(unary), ISA(sum), ISA(norm), ISA(softmax), ISA(round);
 row_function ISA(rope_table), ISA(rope), ISA(cache_write);
-void ISA(resolve_matmul)(struct kernel *kernel, int64_t max_rows);
-void ISA(resolve_attention)(struct kernel *kernel, int64_t max_rows);
+
+typedef void resolve_function(struct kernel *kernel, int64_t max_rows);
+resolve_function ISA(resolve_matmul), ISA(resolve_attention), ISA(resolve_route);
+resolve_function ISA(resolve_group_norm), ISA(resolve_scan);
+
+/* Copies `count` floats, times `scale`. */
+INLINE void scale_vector(const float *source, float scale, float *target, int count) {
+    EACH_VECTOR(i, lanes, count) { store_lanes(target + i, load_lanes(source + i, lanes) * scale, lanes); }
+}
 
 /* Writes `columns` columns of a panel from `height` rows that are `row_stride` bytes apart, and prefetches as
  * many bytes from `upcoming` on. */

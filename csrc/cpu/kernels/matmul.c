@@ -1,4 +1,5 @@
-/* Splits a product, with one matrix or with chosen experts, into tasks and pieces for the loops of product.h. */
+/* Splits a product, with one matrix, one for each head or chosen experts, into tasks and pieces for the loops of
+ * product.h. */
 #include <stdalign.h>
 
 #include "cpu/kernels/product.h"
@@ -41,18 +42,23 @@ static int64_t most_batches(const pyllm_weight *weight, int64_t vectors) {
     return vectors / BATCH_TOKENS + smaller(weight->matrices, vectors);
 }
 
+static int64_t matrix_of(const pyllm_weight *weight, const uint32_t *choices, int64_t vector) {
+    return choices ? choices[vector] : weight->layout.rank == 3 ? vector : 0;
+}
+
 /* Sorts the vectors by matrix into `rows`. `ends` gets where each matrix's end, unless a choice is out of range. */
 static bool sort_rows(const pyllm_tensor *node, const struct step *step, struct product_row *rows, int64_t *ends) {
     const pyllm_weight *weight = node->inputs[0]->weight;
     const pyllm_tensor *x = node->inputs[1], *choices = node->op == PYLLM_OP_EXPERT_MATMUL ? node->inputs[2] : NULL;
     int64_t count = row_count(node, step), vectors = row_vectors(node);
     memset(ends, 0, (weight->matrices + 1) * sizeof *ends);
-    for (int64_t row = 0; choices && row < count; row++) {
-        const uint32_t *matrices = tensor_row(choices, row, NULL);
+    for (int64_t row = 0; weight->layout.rank == 3 && row < count; row++) {
+        const uint32_t *matrices = choices ? tensor_row(choices, row, NULL) : NULL;
         for (int64_t vector = 0; vector < vectors; vector++) {
-            if (matrices[vector] >= weight->matrices)
+            int64_t matrix = matrix_of(weight, matrices, vector);
+            if (matrix >= weight->matrices)
                 return false;
-            ends[matrices[vector] + 1]++;
+            ends[matrix + 1]++;
         }
     }
     for (int64_t matrix = 1; matrix < weight->matrices; matrix++)
@@ -65,7 +71,7 @@ static bool sort_rows(const pyllm_tensor *node, const struct step *step, struct 
         const char *input = tensor_row(x, row, NULL);
         float *output = tensor_row(node, row, NULL);
         for (int64_t vector = 0; vector < vectors; vector++, input += input_stride, output += weight->rows)
-            rows[ends[matrices ? matrices[vector] : 0]++] = (struct product_row){input, output};
+            rows[ends[matrix_of(weight, matrices, vector)]++] = (struct product_row){input, output};
     }
     return true;
 }

@@ -64,11 +64,14 @@ INLINE void write_elements(pyllm_type type, const float *source, int count, void
 
 void ISA(cache_write)(const pyllm_tensor *node, struct row row) {
     const struct cache_layer *layer = &node->cache_layer;
-    const float *keys = input_row(node, 0, row), *values = input_row(node, 1, row);
+    pyllm_type type = row.step->cache_type;
+    /* A latent layer's keys are laid out as values. */
+    const float *keys = input_row(node, 0, row), *values = input_row(node, !layer->is_latent, row);
     int32_t position = row.step->positions[row.index], slot = position % PAGE_TOKENS;
-    char *page = page_at(row.step, row.index, position);
-    for (int head = 0; head < layer->heads; head++, keys += layer->key_size, values += layer->value_size) {
-        write_elements(row.step->cache_type, keys, layer->key_size, page, key_offset(layer, head, slot), KEY_GROUP);
-        write_elements(row.step->cache_type, values, layer->value_size, page, value_offset(layer, head, slot), 1);
+    int value_size = last_size(node->inputs[!layer->is_latent]);
+    char *page = page_at(row.step, layer, row.index, position);
+    for (int head = 0; head < layer->heads; head++, keys += layer->key_size, values += value_size) {
+        write_elements(type, keys, separate_key_size(layer), page, key_offset(layer, head, slot), KEY_GROUP);
+        write_elements(type, values, value_size, page, value_offset(layer, head, slot), 1);
     }
 }

@@ -5,11 +5,13 @@
 
 /* One vector's worth of the rows of a block in a panel. */
 typedef struct {
-    const char *half, *words;
+    const char *lone, *words;
 } block_view;
 
 INLINE words block_word(block_view block, int index) { return load_words(block.words + index * 4 * PANEL_HEIGHT); }
-INLINE reals block_half(block_view block) { return load_halves(block.half); }
+INLINE reals block_half(block_view block) { return load_halves(block.lone); }
+INLINE words block_byte(block_view block) { return load_bytes(block.lone); }
+INLINE reals as_reals(words bits) { return (reals)bits; }
 
 #include "quant/unpack.h"
 
@@ -40,8 +42,8 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
     if (block.is_unpacked)
         return ((const words *)block.data)[(field_start(type, field) + index) * PANEL_VECTORS + vector];
 
-    const char *start = block.data, *first_word = start + format_of(type).has_half * 2 * PANEL_HEIGHT;
-    block_view view = {start + vector * 2 * LANES, first_word + vector * sizeof(words)};
+    const char *start = block.data, *first_word = start + format_of(type).lone_bytes * PANEL_HEIGHT;
+    block_view view = {start + vector * format_of(type).lone_bytes * LANES, first_word + vector * sizeof(words)};
     /* Signed bytes hold narrower codes as they are, and 8-bit ones less 128. */
     bool recenter = DOT_TAKES_SIGNED_CODES && format_of(type).code_bits == 8;
     switch (field) {

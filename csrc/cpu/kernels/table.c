@@ -8,7 +8,8 @@ static row_function *const row_functions[PYLLM_OP_COUNT] = {
     [PYLLM_OP_CONCAT] = cpu_concat,
     [PYLLM_OP_GATHER] = cpu_gather,
     [PYLLM_OP_SELECT_OUTPUTS] = cpu_select_outputs,
-    [PYLLM_OP_ADD... PYLLM_OP_DIVIDE] = ISA(binary),
+    [PYLLM_OP_TO_FLOAT] = cpu_to_float,
+    [PYLLM_OP_ADD... PYLLM_OP_MAXIMUM] = ISA(binary),
     [PYLLM_OP_EXP... PYLLM_OP_GELU] = ISA(unary),
     [PYLLM_OP_SUM] = ISA(sum),
     [PYLLM_OP_RMS_NORM] = ISA(norm),
@@ -16,7 +17,7 @@ static row_function *const row_functions[PYLLM_OP_COUNT] = {
     [PYLLM_OP_SOFTMAX] = ISA(softmax),
     [PYLLM_OP_ROPE_TABLE] = ISA(rope_table),
     [PYLLM_OP_ROPE] = ISA(rope),
-    [PYLLM_OP_MOE_ROUTE] = ISA(moe_route),
+    [PYLLM_OP_NEIGHBOURS] = cpu_neighbours,
 };
 
 static void resolve(struct kernel *kernel, int64_t max_rows) {
@@ -24,6 +25,10 @@ static void resolve(struct kernel *kernel, int64_t max_rows) {
     case PYLLM_OP_MATMUL:
     case PYLLM_OP_EXPERT_MATMUL: ISA(resolve_matmul)(kernel, max_rows); break;
     case PYLLM_OP_ATTENTION: ISA(resolve_attention)(kernel, max_rows); break;
+    case PYLLM_OP_MOE_ROUTE: ISA(resolve_route)(kernel, max_rows); break;
+    case PYLLM_OP_GROUP_NORM: ISA(resolve_group_norm)(kernel, max_rows); break;
+    case PYLLM_OP_SSM_SCAN:
+    case PYLLM_OP_LINEAR_ATTENTION: ISA(resolve_scan)(kernel, max_rows); break;
     default: kernel->compute_row = row_functions[kernel->node->op];
     }
 }

@@ -103,21 +103,3 @@ DEFINE_REDUCTION(largest_integer_lane, integers, int32_t, maximum_integers(a, b)
 INLINE integers round_to_integers(reals values) {
     return (integers)((words)(values + ROUNDING_SHIFT) - (words)splat(ROUNDING_SHIFT));
 }
-
-/* Within 3e-7, relatively. Results near the smallest normal float become 0. */
-INLINE reals exponential(reals x) {
-    x = minimum(splat(89), maximum(splat(-87.5f), x));
-    reals shifted = multiply_add(x, splat(M_LOG2E), splat(ROUNDING_SHIFT)), power = shifted - ROUNDING_SHIFT;
-    /* x = power * ln 2 + rest, with ln 2 in two parts so that the first product is exact. */
-    reals rest = multiply_add(power, splat(0x1.62e4p-1 - M_LN2), multiply_add(power, splat(-0x1.62e4p-1f), x));
-
-    /* Twice the Taylor series, times 2^(power - 1), which unlike 2^power is finite for every finite result. */
-    static const float terms[] = {2.0f / 120, 2.0f / 24, 2.0f / 6, 1, 2, 2};
-    reals series = splat(2.0f / 720);
-    UNROLLED
-    for (int term = 0; term < 6; term++)
-        series = multiply_add(series, rest, splat(terms[term]));
-    return series * (reals)(((words)shifted + 126) << 23);
-}
-
-INLINE reals sigmoid(reals x) { return 1 / (1 + exponential(-x)); }

@@ -1,0 +1,220 @@
+/* Attends some queries over one span of positions. Part of attention.c. */
+#pragma once
+
+#include <stdalign.h>
+
+#include "cpu/kernels/attention_tile.h"
+
+enum {
+    SPAN = 256,
+    BLOCK_QUERIES = 48, /* that share each span of a key head while it is in the cache */
+};
+
+/* A softmax over some positions, not yet divided by its total. */
+struct partial {
+    float peak, total; /* the total is 0 if the query sees none of them */
+    alignas(CACHE_LINE) float sums[];
+};
+
+/* The queries of some consecutive tokens, for `group` consecutive heads that share a key head. */
+struct job {
+    const pyllm_tensor *node;
+    const struct step *step;
+    int64_t first_row;
+    int first_head, key_head, group, query_count;
+    int element_bytes; /* in the cache */
+    size_t partial_bytes;
+    struct range visible[BLOCK_QUERIES]; /* to each token */
+    int64_t end;                         /* of them all */
+
+    float *scores;  /* [rows, SPAN] */
+    float *queries; /* scaled: [count, size], or for a latent layer [count / GROUP, size, GROUP] */
+    float *keys;    /* for a latent layer: room for a tile's keys as floats, and then for its scores */
+};
+
+static struct partial *partial_at(const struct job *job, char *partials, int64_t index) {
+    return (struct partial *)(partials + index * job->partial_bytes);
+}
+
+/* What a query sees of a span, counted from its origin. It is nothing if `first` is not before `end`. */
+static struct range visible_in_span(const struct job *job, int query, int64_t origin) {
+    struct range all = job->visible[query / job->group];
+    return (struct range){smaller(SPAN, larger(0, all.first - origin)), smaller(SPAN, larger(0, all.end - origin))};
+}
+
+/* Where the key, or the value, of a position starts. */
+static const char *cached(const struct job *job, int64_t position, bool value) {
+    const struct cache_layer *layer = &job->node->cache_layer;
+    int64_t offset = (value ? value_offset : key_offset)(layer, job->key_head, position % PAGE_TOKENS);
+    return page_at(job->step, layer, job->first_row, position) + offset * job->element_bytes;
+}
+
+static int end_of_page(int start, int end) { return smaller(end, (start / PAGE_TOKENS + 1) * PAGE_TOKENS); }
+
+static void score_keys(const struct job *job, int first_query, int rows, int64_t origin, struct range seen) {
+    int64_t size = job->node->cache_layer.key_size;
+    for (int start = seen.first / GROUP * GROUP, stop; start < seen.end; start = stop) {
+        stop = end_of_page(start, seen.end);
+        bool is_last = stop == seen.end;
+        multiply_tile(job->step->cache_type, rows,
+                      &(struct tile_product){.left = job->queries + first_query * size,
+                                             .left_stride = size,
+                                             .right = cached(job, origin + start, false),
+                                             .step_stride = GROUP,
+                                             .group_stride = GROUP * size,
+                                             .upcoming = cached(job, origin + (is_last ? seen.first : stop), is_last),
+                                             .upcoming_pace = GROUP * job->element_bytes,
+                                             .steps = size,
+                                             .groups = divide_up(stop - start, GROUP),
+                                             .result = job->scores + start,
+                                             .result_stride = SPAN});
+    }
+}
+
+/* Latent keys lie in rows, so here the lanes hold queries, and the scores are transposed afterwards. */
+static void score_latent_keys(const struct job *job, int first_query, int rows, int64_t origin, struct range seen) {
+    const struct cache_layer *layer = &job->node->cache_layer;
+    int stride = value_stride(layer), skipped = first_query % GROUP, groups = divide_up(skipped + rows, GROUP);
+    float *scores = job->keys + TILE_ROWS * stride;
+    for (int start = seen.first, count; start < seen.end; start += count) {
+        count = smaller(TILE_ROWS, end_of_page(start, seen.end) - start);
+        const char *keys = cached(job, origin + start, false);
+        bool is_converted = job->step->cache_type == PYLLM_F16;
+        for (int i = 0; is_converted && i < count * stride; i += GROUP) {
+            UNROLLED
+            for (int offset = 0; offset < GROUP; offset += LANES)
+                store(job->keys + i + offset, load_halves(keys + 2 * (i + offset)));
+        }
+        multiply_tile(
+            PYLLM_F32, count,
+            &(struct tile_product){.left = is_converted ? job->keys : (const float *)keys,
+                                   .left_stride = stride,
+                                   .right = (char *)(job->queries + (first_query - skipped) * layer->key_size),
+                                   .step_stride = GROUP,
+                                   .group_stride = GROUP * layer->key_size,
+                                   .upcoming = cached(job, smaller(origin + start + count, job->end - 1), false),
+                                   .upcoming_pace = divide_up(TILE_ROWS * job->element_bytes, groups),
+                                   .steps = layer->key_size,
+                                   .groups = groups,
+                                   .result = scores,
+                                   .result_stride = groups * GROUP});
+        for (int key = 0; key < count; key++)
+            for (int row = 0; row < rows; row++)
+                job->scores[row * SPAN + start + key] = scores[key * groups * GROUP + skipped + row];
+    }
+}
+
+/* Adds `edge`, and `slope` for each position of the distance from `anchor`. */
+static void add_line(float *scores, int64_t first, int64_t end, int64_t anchor, float edge, float slope) {
+    EACH_VECTOR(i, lanes, end - first) {
+        reals distances = magnitude_of(to_reals(lane_numbers() + (int32_t)(first + i - anchor)));
+        reals bias = multiply_add(distances, splat(slope), splat(edge));
+        store_lanes(scores + first + i, load_lanes(scores + first + i, lanes) + bias, lanes);
+    }
+}
+
+/* `own` is the query's position, counted from the span's origin. */
+static void add_bias(float *scores, struct range seen, int64_t own, const float *table, int reach) {
+    const float *last = table + 2 * reach;
+    int64_t low = own - reach, high = own + reach, first = larger(seen.first, low);
+    add_line(scores, seen.first, smaller(seen.end, low), low, table[0], table[0] - table[1]);
+    EACH_VECTOR(i, lanes, smaller(seen.end, high) - first) {
+        float *at = scores + first + i;
+        store_lanes(at, load_lanes(at, lanes) + load_lanes(table + (first + i - low), lanes), lanes);
+    }
+    add_line(scores, larger(seen.first, high), seen.end, high, last[0], last[0] - last[-1]);
+}
+
+static void adjust_scores(const struct job *job, int query, int64_t origin, struct range seen, float *scores) {
+    float softcap = job->node->options.scores.softcap;
+    if (softcap) {
+        EACH_VECTOR(i, lanes, seen.end - seen.first) {
+            float *at = scores + seen.first + i;
+            store_lanes(at, hyperbolic_tangent(load_lanes(at, lanes) * (1 / softcap)) * softcap, lanes);
+        }
+    }
+    const pyllm_tensor *bias = job->node->inputs[3];
+    if (bias)
+        add_bias(scores, seen, job->step->positions[job->first_row + query / job->group] - origin,
+                 (float *)tensor_row(bias, 0, NULL) + (job->first_head + query % job->group) * last_size(bias),
+                 last_size(bias) / 2);
+}
+
+/* Turns the scores that are `seen` into weights, and the others in the vectors from `low` to `high` into 0. */
+static void exponentiate(float *scores, int low, int high, struct range seen, struct partial *partial) {
+    for (int i = low; i < smaller(seen.first, high); i++)
+        scores[i] = -INFINITY;
+    for (int i = larger(seen.end, low); i < high; i++)
+        scores[i] = -INFINITY;
+    reals peaks = splat(-INFINITY), total = {0};
+    for (int i = low; i < high; i += LANES)
+        peaks = maximum(load(scores + i), peaks);
+    float peak = partial->peak = seen.first < seen.end ? largest_lane(peaks) : 0;
+    for (int i = low; i < high; i += LANES) {
+        reals weights = exponential(load(scores + i) - peak);
+        store(scores + i, weights);
+        total += weights;
+    }
+    partial->total = sum_lanes(total);
+}
+
+static void weigh_values(const struct job *job, int rows, int64_t origin, struct range seen, char *partials) {
+    const struct cache_layer *layer = &job->node->cache_layer;
+    for (int start = seen.first, stop; start < seen.end; start = stop) {
+        stop = end_of_page(start, seen.end);
+        const char *values = cached(job, origin + start, true);
+        /* Scoring has brought a latent layer's values in. */
+        bool looks_ahead = origin + stop < job->end && stop % PAGE_TOKENS == 0 && !layer->is_latent;
+        for (int row = 0; row < rows; row += TILE_ROWS)
+            multiply_tile(
+                job->step->cache_type, smaller(TILE_ROWS, rows - row),
+                &(struct tile_product){.left = job->scores + row * SPAN + start,
+                                       .left_stride = SPAN,
+                                       .right = values,
+                                       .step_stride = value_stride(layer),
+                                       .group_stride = GROUP,
+                                       .upcoming = looks_ahead ? cached(job, origin + stop, stop < SPAN) : values,
+                                       .upcoming_pace = looks_ahead * GROUP * job->element_bytes,
+                                       .steps = stop - start,
+                                       .groups = divide_up(layer->value_size, GROUP),
+                                       .result = partial_at(job, partials, row)->sums,
+                                       .result_stride = job->partial_bytes / sizeof(float),
+                                       .accumulate = start > seen.first});
+    }
+}
+
+static bool is_finite(const float *values, int count) {
+    reals zeros = {0};
+    EACH_VECTOR(i, lanes, count) { zeros += load_lanes(values + i, lanes) * 0; }
+    return sum_lanes(zeros) == 0;
+}
+
+/* Attends `rows` queries over one span, into consecutive partials. Only a latent layer takes more than TILE_ROWS. */
+static void attend_span(const struct job *job, int first_query, int rows, int64_t span, char *partials) {
+    const struct cache_layer *layer = &job->node->cache_layer;
+    int64_t origin = span * SPAN;
+    struct range earliest = visible_in_span(job, first_query, origin);
+    struct range latest = visible_in_span(job, first_query + rows - 1, origin), seen = {earliest.first, latest.end};
+    if (seen.first >= seen.end) {
+        for (int row = 0; row < rows; row++)
+            partial_at(job, partials, row)->total = 0;
+        return;
+    }
+
+    (layer->is_latent ? score_latent_keys : score_keys)(job, first_query, rows, origin, seen);
+    for (int row = 0; row < rows; row++) {
+        struct range own = visible_in_span(job, first_query + row, origin);
+        float *scores = job->scores + row * SPAN;
+        adjust_scores(job, first_query + row, origin, own, scores);
+        exponentiate(scores, seen.first / GROUP * GROUP, round_up(seen.end, GROUP), own,
+                     partial_at(job, partials, row));
+    }
+    weigh_values(job, rows, origin, seen, partials);
+
+    /* A value that a row cannot see has weight 0, which hides it only if it is finite. If one is not, it shows in every
+     * row, and each has to go over just its own positions. */
+    bool rows_differ = earliest.end != latest.end || earliest.first != latest.first;
+    if (rows_differ && !is_finite(partial_at(job, partials, 0)->sums, layer->value_size))
+        for (int row = 0; row < rows; row++)
+            attend_span(job, first_query + row, 1, span, (char *)partial_at(job, partials, row));
+}

@@ -1,0 +1,47 @@
+#include "memory/layout.h"
+
+#include "base/status.h"
+
+/* Far more than any model has, and small enough that sizes in bytes cannot overflow. */
+#define MAX_ELEMENTS (INT64_C(1) << 36)
+
+static int32_t positions_kept(const struct cache_layer *layer) {
+    if (layer->block == PYLLM_WHOLE_SEQUENCE)
+        return 0; /* there is no later step */
+    return layer->window ? layer->window - 1 : INT32_MAX;
+}
+
+pyllm_status layout_add_layer(struct memory_layout *layout, struct cache_layer *layer) {
+    int pool = 0;
+    while (pool < layout->pool_count && layout->pools[pool].kept != positions_kept(layer))
+        pool++;
+    if (pool == MAX_POOLS)
+        return FAIL(PYLLM_UNSUPPORTED, "attention: the layers can have at most %d different windows", MAX_POOLS);
+    layer->pool = pool;
+    layer->offset = layout->pools[pool].page_elements;
+    REQUIRE(layer_end(layer) <= MAX_ELEMENTS, "attention: the keys and values are too large");
+    layout->pools[pool] = (struct pool_layout){positions_kept(layer), layer_end(layer)};
+    layout->pool_count = larger(layout->pool_count, pool + 1);
+    layout_add_block(layout, layer->block);
+    return PYLLM_OK;
+}
+
+pyllm_status layout_add_state(struct memory_layout *layout, int64_t floats, int64_t *offset) {
+    REQUIRE(floats <= MAX_ELEMENTS - layout->state_floats, "the recurrent state is too large");
+    *offset = layout->state_floats;
+    layout->state_floats += round_up(floats, CACHE_LINE / sizeof(float));
+    return PYLLM_OK;
+}
+
+void layout_add_block(struct memory_layout *layout, int32_t block) {
+    if (block > 1)
+        layout->block = layout->block == 1 || layout->block == block ? block : PYLLM_WHOLE_SEQUENCE;
+}
+
+bool layouts_agree(const struct memory_layout *a, const struct memory_layout *b) {
+    bool agree = a->pool_count == b->pool_count && a->state_floats == b->state_floats && a->block == b->block;
+    for (int pool = 0; agree && pool < a->pool_count; pool++)
+        agree =
+            a->pools[pool].kept == b->pools[pool].kept && a->pools[pool].page_elements == b->pools[pool].page_elements;
+    return agree;
+}
