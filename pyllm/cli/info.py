@@ -11,14 +11,15 @@ from pyllm import formats
 from pyllm._runtime import Cache
 from pyllm.cli.options import AsJson, Memory, Source
 from pyllm.cli.terminal import size, write, write_facts, write_json, write_table
-from pyllm.engine.network import Network, open_checkpoint
+from pyllm.engine.network import Entry, Network
+from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings, given
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import Checkpoint, Metadata, StoredTensor
 from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
 
-# One page of the cache, which is shorter than the sliding windows in use.
-_SHORT_LENGTH = 64
+# The tokens in a page of the cache, which are fewer than in the sliding windows in use.
+_PAGE = 64
 
 
 def info(source: Source, memory: Memory, as_json: AsJson = False) -> None:
@@ -76,10 +77,11 @@ def _foreign_folder(folder: Path) -> Checkpoint:
 
 def _cache(network: Network, options: Mapping[str, Any]) -> dict[str, Any]:
     settings = ContextSettings.parse(options, network.config.context_length)
-    cache = Cache(network.trace().graph, settings.kv_type.code, settings.cache_bytes)
+    graph = network.trace(settings, Entry(logits=network.has_logits)).batch.graph
+    cache = Cache(graph, settings.kv_type.code, settings.cache_bytes)
     return {
         "type": settings.kv_type.name,
-        "bytes_per_token": cache.bytes_for(_SHORT_LENGTH) // _SHORT_LENGTH,
+        "bytes_per_token": (cache.bytes_for(_PAGE + 1) - cache.bytes_for(1)) // _PAGE,
         "tokens": settings.n_ctx,
         "bytes": cache.bytes_for(settings.n_ctx),
     }

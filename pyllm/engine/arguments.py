@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pyllm.errors import ArgumentError
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+TokensOrEmbeddings: TypeAlias = TokenIds | NDArray[np.floating[Any]]
 
 LARGEST_LENGTH = 2**31 - 1
 
@@ -64,3 +65,18 @@ def token_ids(ids: object, vocabulary_size: int) -> NDArray[np.int32]:
         index = int(outside.argmax())
         raise ArgumentError(f"token id {array[index]} at index {index} is outside the vocabulary of {vocabulary_size}")
     return array.astype(np.int32)
+
+
+def is_embeddings(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype.kind == "f"
+
+
+def embeddings(value: Any, width: int) -> NDArray[np.float32]:
+    """A copy of at least one finite row of the model's width."""
+    if len(value) == 0 or value.shape[1] != width:
+        raise ArgumentError(f"embeddings must be [tokens, {width}] with at least one token, not {list(value.shape)}")
+    with np.errstate(over="ignore"):
+        rows = np.array(value, np.float32, order="C")
+    if not (is_finite := np.isfinite(rows).all(axis=1)).all():
+        raise ArgumentError(f"the embedding at index {int(is_finite.argmin())} holds a NaN or an infinity")
+    return rows

@@ -3,17 +3,20 @@
 import contextlib
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllm._graph import WHOLE_SEQUENCE
 from pyllm._runtime import Sequence
 from pyllm.engine import arguments
-from pyllm.engine.arguments import TokenIds
+from pyllm.engine.arguments import TokensOrEmbeddings
+from pyllm.engine.network import Network
 from pyllm.engine.observer import Observer
-from pyllm.engine.runner import Runner, Watcher, Work
-from pyllm.errors import ArgumentError, ContextFullError, StateError
+from pyllm.engine.runner import Runner
+from pyllm.engine.work import Work, parse_input
+from pyllm.errors import ArgumentError, ContextFullError, StateError, UnsupportedError
 
 
 class Context:
@@ -22,11 +25,16 @@ class Context:
     Get one from `Model.context`. It serves one call at a time, and a call that fails changes nothing.
     """
 
-    def __init__(self, runner: Runner, observer: Observer | None) -> None:
+    def __init__(self, network: Network, runner: Runner, observer: Observer | None) -> None:
         self._runner: Runner | None = runner
         self._settings = runner.settings
+        self._sizes = network.config.vocabulary_size, network.input_width
+        self._has_logits = network.has_logits
         self._observer = observer
         self._sequences: dict[int, Sequence] = {}
+        # Each sequence's tokens, up to the first that was an embedding or that a callback changed.
+        self._repeatable: dict[int, list[int]] = {}
+        self._encoded: set[int] = set()
         self._lock = threading.Lock()
         self._is_closed = False
 
@@ -37,28 +45,38 @@ class Context:
 
     @property
     def used_bytes(self) -> int:
-        """The memory that the sequences' keys and values take. Shared pages count once."""
+        """The memory that the sequences' keys, values and states take. What they share counts once."""
         with self._use() as runner:
-            return runner.cache.used_bytes
+            return runner.cache.used_bytes + (runner.encoder.cache.used_bytes if runner.encoder else 0)
 
-    def decode(self, ids: TokenIds, seq: int = 0, logits: str = "last") -> NDArray[np.float32]:
-        """Append token ids to a sequence, and return [rows, vocabulary] logits for the "last", "all" or "none"."""
+    def encode(self, ids: TokensOrEmbeddings, seq: int = 0) -> None:
+        """For a model with an encoder: read an input, and start `seq` afresh as the decoder's sequence for it."""
+        with self._use() as runner:
+            if runner.encoder is None:
+                raise UnsupportedError("the model has no encoder to feed a decoder")
+            tokens, extras = self._checked(_number(seq), 0, ids)
+            sequence = runner.after_encoding(Work(Sequence(runner.encoder.cache), tokens, 0, extras), seq)
+            self._drop(seq)
+            self._sequences[seq] = sequence
+            self._encoded.add(seq)
+
+    def decode(self, ids: TokensOrEmbeddings, seq: int = 0, logits: str = "last") -> NDArray[np.float32]:
+        """Append token ids to a sequence, and return [rows, vocabulary] logits for the "last", "all" or "none".
+
+        A float array of [tokens, width] is taken as embeddings, in place of token ids.
+        """
         return self.decode_batch({_number(seq): ids}, logits)[seq]
 
-    def decode_batch(self, batch: Mapping[int, TokenIds], logits: str = "last") -> dict[int, NDArray[np.float32]]:
+    def decode_batch(
+        self, batch: Mapping[int, TokensOrEmbeddings], logits: str = "last"
+    ) -> dict[int, NDArray[np.float32]]:
         """`decode` for several sequences, from {seq: ids} to {seq: logits}. It is faster, and gives the same bits."""
         if not isinstance(batch, Mapping):
             raise ArgumentError(f"the batch must map sequence numbers to token ids, not be a {type(batch).__name__}")
         logits = arguments.choice("logits", logits, ("last", "all", "none"))
-        with self._use() as runner:
-            works = {_number(seq): self._work(runner, seq, ids, logits) for seq, ids in batch.items()}
-            rows = runner.run(list(works.values()), self._watcher(works))
-            results, done = {}, 0
-            for seq, work in works.items():
-                self._sequences[seq] = work.sequence
-                results[seq] = rows[done : done + work.wanted]
-                done += work.wanted
-            return results
+        if not self._has_logits:
+            raise UnsupportedError("the model gives no logits; call embed, or trace to see its tensors")
+        return self._append(batch, logits)
 
     def length(self, seq: int = 0) -> int:
         """The number of tokens in a sequence."""
@@ -69,13 +87,35 @@ class Context:
         """Make `target` a copy of `source`, in place of what it held. The two share memory as far as they agree."""
         with self._use() as runner:
             copy = Sequence(runner.cache, self._sequence(runner, source))
-            self._drop(_number(target))
+            if _number(target) == source:
+                return
+            self._drop(target)
             self._sequences[target] = copy
+            self._repeatable[target] = list(self._repeatable.get(source, []))
+            if source in self._encoded:
+                self._encoded.add(target)
 
     def rewind(self, seq: int = 0, length: int = 0) -> None:
-        """Keep only the first `length` tokens of a sequence."""
+        """Keep only the first `length` tokens of a sequence.
+
+        They are computed again if a sliding window or a recurrent state has moved on from them.
+        """
         with self._use() as runner:
-            self._sequence(runner, seq).rewind(arguments.integer("length", length))
+            sequence, tokens = self._sequence(runner, seq), self._repeatable.get(seq, [])
+            length = arguments.integer("length", length)
+            if length >= len(sequence) or sequence.can_rewind(length):
+                sequence.rewind(length)
+            elif length > len(tokens):
+                raise UnsupportedError(
+                    f"rewinding sequence {seq} to {length} tokens means computing them again, "
+                    f"but from token {len(tokens)} on they were embeddings, or changed by on_eval"
+                )
+            else:
+                fresh = Sequence(runner.cache, sequence)
+                fresh.rewind(0)
+                runner.run([Work(fresh, np.array(tokens[:length], np.int32), 0)])
+                sequence.swap(fresh)
+            del tokens[length:]
 
     def remove(self, seq: int) -> None:
         """Forget a sequence."""
@@ -88,6 +128,7 @@ class Context:
         if self._lock.acquire(blocking=False):
             self._runner = self._observer = None
             self._sequences.clear()
+            self._repeatable.clear()
             self._lock.release()
 
     def __enter__(self) -> Self:
@@ -114,24 +155,50 @@ class Context:
     def _drop(self, seq: int) -> None:
         if seq in self._sequences:
             self._sequences.pop(seq).rewind(0)  # A traceback may still refer to it, and must not keep its pages.
+        self._repeatable.pop(seq, None)
+        self._encoded.discard(seq)
 
     def _sequence(self, runner: Runner, seq: int) -> Sequence:
         return self._sequences[seq] if _number(seq) in self._sequences else Sequence(runner.cache)
 
-    def _work(self, runner: Runner, seq: int, ids: TokenIds, logits: str) -> Work:
-        sequence, tokens = self._sequence(runner, seq), arguments.token_ids(ids, runner.vocabulary_size)
-        if len(sequence) + len(tokens) > self.n_ctx:
+    def _append(self, batch: Mapping[int, TokensOrEmbeddings], wanted: str) -> dict[int, NDArray[np.float32]]:
+        with self._use() as runner:
+            works = {_number(seq): self._work(runner, seq, ids, wanted) for seq, ids in batch.items()}
+            observer = self._observer
+            replacements = observer and observer.replacements
+            rows = runner.run(list(works.values()), observer and {work.sequence: seq for seq, work in works.items()})
+            is_unchanged = replacements == (observer and observer.replacements)
+            results, done = {}, 0
+            for seq, work in works.items():
+                self._sequences[seq] = work.sequence
+                tokens = self._repeatable.setdefault(seq, [])
+                if is_unchanged and not work.extras and len(tokens) + len(work.tokens) == len(work.sequence):
+                    tokens += work.tokens.tolist()
+                results[seq] = rows[done : done + work.wanted]
+                done += work.wanted
+            return results
+
+    def _work(self, runner: Runner, seq: int, ids: TokensOrEmbeddings, wanted: str) -> Work:
+        sequence = self._sequence(runner, seq)
+        if runner.encoder and seq not in self._encoded:
+            raise StateError(f"the decoder needs an input to attend to: call encode for sequence {seq} first")
+        if len(sequence) % runner.block:
+            scope = "its sequence" if runner.block == WHOLE_SEQUENCE else f"its block of {runner.block}"
+            raise StateError(
+                f"each token of this model sees all of {scope}, so the {len(sequence)} tokens of sequence {seq} "
+                "cannot be continued; rewind first"
+            )
+        tokens, extras = self._checked(seq, len(sequence), ids)
+        return Work(sequence, tokens, len(tokens) if wanted == "all" else int(wanted == "last"), extras)
+
+    def _checked(self, seq: int, length: int, ids: object) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
+        tokens, extras = parse_input(ids, *self._sizes)
+        if length + len(tokens) > self.n_ctx:
             raise ContextFullError(
-                f"the context is full: sequence {seq} has {len(sequence)} tokens, "
+                f"the context is full: sequence {seq} has {length} tokens, "
                 f"and {len(tokens)} more would exceed n_ctx={self.n_ctx}"
             )
-        return Work(sequence, tokens, len(tokens) if logits == "all" else int(logits == "last"))
-
-    def _watcher(self, works: Mapping[int, Work]) -> Watcher | None:
-        if (observer := self._observer) is None:
-            return None
-        numbers = {work.sequence: seq for seq, work in works.items()}
-        return lambda batch: observer.watch(batch, [numbers[work.sequence] for work in batch])
+        return tokens, extras
 
 
 def _number(seq: object) -> int:

@@ -4,14 +4,17 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from pyllm.engine import arguments
+import numpy as np
+
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
-from pyllm.engine.request import Outbox, Request
+from pyllm.engine.request import Outbox, Prompt, Request
 from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner
 from pyllm.engine.sampling import GenerateSettings, recommended_sampling
+from pyllm.engine.work import parse_input
 from pyllm.errors import ContextFullError, StateError, UnsupportedError
+from pyllm.nn import EncoderDecoder
 from pyllm.text import TextStream, Tokenizer
 
 
@@ -25,7 +28,10 @@ class Generator:
         end_id = metadata.integer("tokenizer.ggml.eos_token_id", None)
         self._end_ids = tokenizer.end_ids if tokenizer else frozenset([] if end_id is None else [end_id])
         self._recommended = recommended_sampling(metadata)
-        self._vocabulary_size = network.config.vocabulary_size
+        self._sizes = network.config.vocabulary_size, network.input_width
+        self._decoder_start: Prompt | None = None
+        if isinstance(network.architecture, EncoderDecoder):
+            self._decoder_start = Prompt(np.array([network.architecture.start_token], np.int32), {})
         self._tokenizer = tokenizer
         self._n_ctx = n_ctx
         self._make_runner: Callable[[], Runner] | None = make_runner
@@ -38,13 +44,23 @@ class Generator:
         if settings.stop and not self._tokenizer:
             raise UnsupportedError("the model has no vocabulary, so it cannot watch for stop strings")
         requests = []
-        for index, prompt in enumerate(prompts):
-            tokens, text = self._checked(prompt), None
+        for index, given in enumerate(prompts):
+            prompt, source, text = self._checked(given), None, None
+            if self._decoder_start:
+                prompt, source = self._decoder_start, prompt
             if self._tokenizer:
-                text = TextStream(self._tokenizer, stop=settings.stop, prompt=tokens if continues_text else ())
+                before = prompt.tokens.tolist() if continues_text and not source and not prompt.extras else ()
+                text = TextStream(self._tokenizer, stop=settings.stop, prompt=before)
             requests.append(
                 Request(
-                    tokens, settings, n_ctx=self._n_ctx, end_ids=self._end_ids, text=text, outbox=outbox, index=index
+                    prompt,
+                    settings,
+                    source=source,
+                    n_ctx=self._n_ctx,
+                    end_ids=self._end_ids,
+                    text=text,
+                    outbox=outbox,
+                    index=index,
                 )
             )
         return self._step_loop().stream(requests, outbox)
@@ -55,13 +71,14 @@ class Generator:
                 self._loop.close()
             self._make_runner = self._loop = None
 
-    def _checked(self, prompt: object) -> list[int]:
-        tokens: list[int] = arguments.token_ids(prompt, self._vocabulary_size).tolist()
-        if len(tokens) >= self._n_ctx:
+    def _checked(self, given: object) -> Prompt:
+        prompt = Prompt(*parse_input(given, *self._sizes))
+        # An encoder's input does not share its sequence with the completion.
+        if len(prompt.tokens) > self._n_ctx - (self._decoder_start is None):
             raise ContextFullError(
-                f"the prompt's {len(tokens)} tokens leave no room in a context of n_ctx={self._n_ctx}"
+                f"the prompt's {len(prompt.tokens)} tokens leave no room in a context of n_ctx={self._n_ctx}"
             )
-        return tokens
+        return prompt
 
     def _step_loop(self) -> StepLoop:
         with self._lock:

@@ -9,7 +9,8 @@ from typing import Any, Unpack
 from pyllm.engine import arguments
 from pyllm.engine.loader import Progress, load_weights
 from pyllm.engine.model import Model
-from pyllm.engine.network import Network, open_checkpoint
+from pyllm.engine.network import Entry, Network
+from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings, DetailedOptions, default_backend, given
 from pyllm.errors import ArgumentError, ModelWarning, UnsupportedError
 from pyllm.text import load_tokenizer
@@ -60,9 +61,9 @@ def load(
     checkpoint = open_checkpoint(source, mmap=mmap, overrides=overrides)
     network = Network(checkpoint, quantize)
     settings = ContextSettings.parse(defaults, network.config.context_length)
-    network.trace(settings.rope)
+    network.trace(settings, Entry(logits=network.has_logits))
     settings.warn_beyond(network.config.context_length)
-    _warn_about("the architecture does not use", sorted(checkpoint.tensors.keys() - network.weights.claims.keys()))
+    _warn_about("the architecture does not use", sorted(network.weights.unused))
     _warn_about("rows that are not whole blocks keep quantize from", network.quantization.skipped)
 
     # Packing runs without the GIL, so the tokenizer is built meanwhile.

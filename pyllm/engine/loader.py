@@ -7,7 +7,6 @@ import numpy as np
 
 from pyllm._graph import Backend, memory_bytes
 from pyllm.errors import CancelledError, ModelFileError
-from pyllm.formats import F32
 from pyllm.nn.weights import Claim
 
 Progress: TypeAlias = Callable[[int, int], bool | None]
@@ -40,7 +39,7 @@ def _load(claim: Claim, backend: Backend, repack: bool, check: bool) -> None:
 
     if claim.is_multiplied and repack:
         claim.weight.pack(backend, data)
-    elif claim.type == F32 and len(stored.shape) == 1:
+    elif claim.is_floats:
         claim.weight.borrow(np.array(data))  # A copy is aligned, and does not map the pages around it again.
     else:
         claim.weight.borrow(data)

@@ -9,7 +9,8 @@ import numpy as np
 from pyllm._runtime import Sampler, Sequence
 from pyllm.engine.request import Outbox, Request
 from pyllm.engine.results import Chunk
-from pyllm.engine.runner import Runner, Work
+from pyllm.engine.runner import Runner
+from pyllm.engine.work import Work
 from pyllm.errors import CancelledError, ContextFullError, Error, StateError
 
 _MOST_RUNNING = 32
@@ -24,7 +25,7 @@ class StepLoop:
 
     def __init__(self, runner: Runner) -> None:
         self._runner: Runner | None = runner
-        self._sampler = Sampler(runner.vocabulary_size)
+        self._sampler = Sampler(runner.output_width)
         self._turn = threading.Condition()
         self._stepper: int | None = None
         self._waiting: deque[Request] = deque()
@@ -107,6 +108,8 @@ class StepLoop:
         for request in [request for request in self._running if request.is_over]:
             self._drop_latest()
             self._latest = request.tokens, self._running.pop(request)
+            if not request.is_shareable:
+                self._drop_latest()
             self._capacity = min(self._capacity + 1, _MOST_RUNNING)
 
     def _drop_latest(self) -> None:
@@ -118,24 +121,40 @@ class StepLoop:
         while self._waiting and len(self._running) < self._capacity:
             request = self._waiting[0]
             if not request.is_over:
-                tokens, sequence = self._latest or ([], Sequence(runner.cache))
-                self._latest = None
-                limit = min(len(sequence), len(request.tokens) - 1)
-                sequence.rewind(next((i for i in range(limit) if tokens[i] != request.tokens[i]), limit))
-                if request.generated == 0:
-                    request.cached_tokens = len(sequence)
-                self._running[request] = sequence
+                try:
+                    self._running[request] = self._first_sequence(runner, request)
+                except ContextFullError as error:
+                    if self._running:
+                        return
+                    request.fail(error)
             self._waiting.popleft()
+
+    def _first_sequence(self, runner: Runner, request: Request) -> Sequence:
+        if request.source and runner.encoder:
+            return runner.after_encoding(
+                Work(Sequence(runner.encoder.cache), request.source.tokens, 0, request.source.extras)
+            )
+        tokens, sequence = self._latest or ([], Sequence(runner.cache))
+        self._latest = None
+        limit = min(len(sequence), len(request.tokens) - 1) if request.is_shareable else 0
+        _rewind_at_least(sequence, next((i for i in range(limit) if tokens[i] != request.tokens[i]), limit))
+        if request.generated == 0:
+            request.cached_tokens = len(sequence)
+        return sequence
 
     def _fill_batch(self, room: int) -> dict[Request, Work]:
         """Those with the fewest tokens left to read go first, so that a long prompt never stalls a stream."""
         works: dict[Request, Work] = {}
         for request, sequence in sorted(self._running.items(), key=lambda item: len(item[0].tokens) - len(item[1])):
             if len(sequence) == len(request.tokens):  # An interrupt came between the logits and the choice.
-                sequence.rewind(len(sequence) - 1)
-            if tokens := request.tokens[len(sequence) : len(sequence) + room]:
-                is_last = len(sequence) + len(tokens) == len(request.tokens)
-                works[request] = Work(sequence, np.array(tokens, np.int32), int(is_last))
+                _rewind_at_least(sequence, len(sequence) - 1)
+            start, extras = len(sequence), request.prompt.extras
+            # A piece of work has the prompt's extras for all its tokens or for none.
+            has_extras = extras and start < len(request.prompt.tokens)
+            rows = slice(start, min(start + room, len(request.prompt.tokens if has_extras else request.tokens)))
+            if tokens := request.tokens[rows]:
+                own = {name: values[rows] for name, values in extras.items() if has_extras}
+                works[request] = Work(sequence, np.array(tokens, np.int32), int(rows.stop == len(request.tokens)), own)
                 room -= len(tokens)
         return works
 
@@ -153,3 +172,8 @@ class StepLoop:
             newest.finish("length")
         else:
             newest.fail(error)
+
+
+def _rewind_at_least(sequence: Sequence, length: int) -> None:
+    """The next steps compute again whatever more had to go."""
+    sequence.rewind(length if sequence.can_rewind(length) else 0)

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm.engine import arguments
-from pyllm.engine.arguments import TokenIds
+from pyllm.engine.arguments import TokensOrEmbeddings
 from pyllm.engine.context import Context
+from pyllm.engine.embedder import Embedder, Texts
 from pyllm.engine.generator import Generator
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Activation, EvalCallback, Observer
@@ -20,10 +21,12 @@ from pyllm.engine.options import ContextOptions, ContextSettings, given
 from pyllm.engine.results import Chunk, Completion, collect
 from pyllm.engine.runner import Runner
 from pyllm.engine.sampling import ChatOptions, GenerateOptions
+from pyllm.engine.unmasking import Unmasker
 from pyllm.errors import ArgumentError, StateError, UnsupportedError
+from pyllm.nn import EncoderDecoder
 from pyllm.text import Tokenizer, encode_chat, encode_prompt
 
-Prompt: TypeAlias = str | TokenIds
+Prompt: TypeAlias = str | TokensOrEmbeddings
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 _TEMPLATE_OPTIONS = ("chat_template", "template_args", "continue_final_message", "parse_special")
@@ -42,9 +45,11 @@ class Model:
         self._backend_name = backend_name
         self._options = options
         self._settings = settings = ContextSettings.parse(options, network.config.context_length)
-        self._generator = Generator(
-            network, tokenizer, settings.n_ctx, lambda: Runner(network.trace(settings.rope), backend_name, settings)
-        )
+        kind = Unmasker if network.architecture.unmasks else Generator
+        self._generator = kind(network, tokenizer, settings.n_ctx, lambda: Runner.of(network, backend_name, settings))
+        self._embedder = Embedder(network, tokenizer, backend_name, options)
+        self._has_logits = network.has_logits
+        self._has_encoder = isinstance(network.architecture, EncoderDecoder)
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._lock = threading.Lock()
 
@@ -90,7 +95,8 @@ class Model:
     def generate(
         self, prompt: Prompt | Sequence[Prompt], *, stream: bool = False, **options: Unpack[GenerateOptions]
     ) -> Completion | list[Completion] | Iterator[Chunk]:
-        """Continue a text or a list of token ids. A list of prompts runs together, and gives a list."""
+        """Continue a text, token ids or embeddings. A list of prompts runs together, and gives a list."""
+        self._require_logits("generate")
         is_list = _is_list_of(prompt, str | Sequence | np.ndarray)
         prompts: Any = prompt if is_list else [prompt]
         encoded = [self._encode(each) if isinstance(each, str) else each for each in prompts]
@@ -113,6 +119,7 @@ class Model:
         self, messages: Messages | Sequence[Messages], *, stream: bool = False, **options: Unpack[ChatOptions]
     ) -> Completion | list[Completion] | Iterator[Chunk]:
         """Reply to messages such as `[{"role": "user", "content": "Hi"}]`. A list of conversations gives a list."""
+        self._require_logits("chat")
         rest: dict[str, Any] = dict(options)
         for name in ("json_schema", "tools"):
             if rest.pop(name, None) not in (None, [], ()):
@@ -123,6 +130,30 @@ class Model:
         encoded = [encode_chat(self.tokenizer, conversation, **template) for conversation in conversations]
         chunks = self._generator.stream(encoded, rest, continues_text=bool(template.get("continue_final_message")))
         return chunks if arguments.flag("stream", stream) else _completions(chunks, len(encoded), is_list)
+
+    @overload
+    def embed(  # type: ignore[overload-overlap]
+        self, texts: Texts, normalize: bool = True, *, pooling: Literal["none"], truncate: bool = False
+    ) -> list[NDArray[np.float32]]: ...
+    @overload
+    def embed(
+        self, texts: Texts, normalize: bool = True, *, pooling: str | None = None, truncate: bool = False
+    ) -> NDArray[np.float32]: ...
+    def embed(
+        self, texts: Texts, normalize: bool = True, *, pooling: str | None = None, truncate: bool = False
+    ) -> NDArray[np.float32] | list[NDArray[np.float32]]:
+        """Embed a list of texts or of lists of token ids, as [texts, size].
+
+        Args:
+            normalize: Give each embedding a length of 1.
+            pooling: "mean", "first" or "last", in place of the model's own. "none" gives [tokens, size] for each text.
+            truncate: Shorten a text that is too long for the model. Otherwise that is an error.
+        """
+        return self._embedder.embed(texts, normalize=normalize, pooling=pooling, truncate=truncate)
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
+        """How well each document answers the query, by the model's scoring head. Higher is better."""
+        return self._embedder.rerank(query, documents, truncate=truncate)
 
     def context(
         self,
@@ -146,21 +177,28 @@ class Model:
         with self._lock:
             if self._network is None:
                 raise StateError("the model is closed")
-            logits = self._network.trace(settings.rope)
-            observer = None if on_eval is None else Observer(logits.graph.names, eval_names, on_eval)
-            runner = Runner(logits, self._backend_name, settings, observer.tensors if observer else None)
-            self._contexts.add(context := Context(runner, observer))
+            network, observer = self._network, None if on_eval is None else Observer(eval_names, on_eval)
+            runner = Runner.of(network, self._backend_name, settings, logits=network.has_logits, observer=observer)
+            if observer:
+                observer.check(runner.names)
+            self._contexts.add(context := Context(network, runner, observer))
         return context
 
-    def trace(self, ids: TokenIds, names: str | Sequence[str] = "*") -> dict[str, NDArray[np.float32]]:
-        """Run token ids from an empty context, and return the tensors whose names match shell-style patterns."""
+    def trace(self, ids: TokensOrEmbeddings, names: str | Sequence[str] = "*") -> dict[str, NDArray[np.float32]]:
+        """Run token ids from an empty context, and return the tensors whose names match shell-style patterns.
+
+        In a model with an encoder, the ids go to that, and the decoder takes its first step.
+        """
         parts: dict[str, list[NDArray[np.float32]]] = {}
 
         def keep(activation: Activation) -> None:
             parts.setdefault(activation.name, []).append(activation.values)
 
         with self.context(on_eval=keep, eval_names=names) as context:
-            context.decode(ids, logits="all")
+            if isinstance(architecture := self._network and self._network.architecture, EncoderDecoder):
+                context.encode(ids)
+                ids = [architecture.start_token]
+            context._append({0: ids}, "all")
         return {name: np.concatenate(values) for name, values in parts.items()}
 
     def close(self) -> None:
@@ -168,6 +206,7 @@ class Model:
         with self._lock:
             self._network = None
         self._generator.close()
+        self._embedder.close()
         for context in list(self._contexts):
             context.close()
 
@@ -180,9 +219,17 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.architecture} from {os.fspath(self._checkpoint.path)!r}>"
 
+    def _require_logits(self, call: str) -> None:
+        if not self._has_logits:
+            raise UnsupportedError(f"this {self.architecture} model cannot {call}: call embed, or rerank if it scores")
+
     def _encode(self, prompt: str) -> list[int]:
         # Some tokenizers would turn no text into a lone BOS, and others into nothing. It is an error for all alike.
-        return encode_prompt(self.tokenizer, prompt) if prompt else []
+        if not prompt:
+            return []
+        if self._has_encoder:  # It expects the closing token too.
+            return self.tokenizer.encode(prompt, add_special=True, parse_special=True)
+        return encode_prompt(self.tokenizer, prompt)
 
 
 def _completions(chunks: Iterator[Chunk], count: int, is_list: bool) -> Completion | list[Completion]:
@@ -192,5 +239,5 @@ def _completions(chunks: Iterator[Chunk], count: int, is_list: bool) -> Completi
 
 def _is_list_of(value: object, kinds: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return value.ndim == 2
+        return value.ndim == 2 and not arguments.is_embeddings(value)
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], kinds)

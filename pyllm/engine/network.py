@@ -1,35 +1,39 @@
 """A checkpoint joined to its architecture."""
 
-import dataclasses
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from pyllm import formats, models, nn
-from pyllm._graph import TOKENS, Graph, Tensor
+from pyllm import models, nn
+from pyllm._graph import TOKENS, Tensor, select_outputs
+from pyllm.engine.options import ContextSettings
 from pyllm.engine.quantization import Quantization
 from pyllm.errors import ArgumentError, ModelFileError
 from pyllm.formats import Checkpoint
+from pyllm.nn.head import Head
 
 
-def open_checkpoint(
-    source: str | os.PathLike[str], *, mmap: bool = True, overrides: Mapping[str, Any] | None = None
-) -> Checkpoint:
-    """Finds or downloads a model, and reads its metadata."""
-    path: Path = formats.resolve(source, check=lambda folder: formats.checked_config(folder, _table_for(folder)))
-    if path.is_dir():
-        checkpoint = formats.open_folder(path, _table_for(path), mmap=mmap)
-    else:
-        checkpoint = formats.open_gguf(path, mmap=mmap)
-        checkpoint = dataclasses.replace(checkpoint, tensors=formats.with_stacked_experts(checkpoint.tensors))
-    return dataclasses.replace(
-        checkpoint, metadata=checkpoint.metadata.overridden({} if overrides is None else overrides)
-    )
+@dataclass(frozen=True)
+class Entry:
+    """Which of a network's graphs. Those with the same settings can all share one cache."""
+
+    logits: bool = True
+    """Otherwise the output is the last hidden states: those of the encoder, if there is one."""
+    embeddings: bool = False
+    """Some tokens bring their own, as the inputs "embeddings" and "has_embedding"."""
 
 
-def _table_for(folder: Path) -> formats.HuggingFaceTable:
-    return models.by_model_type(formats.read_config(folder)["model_type"]).table
+@dataclass(frozen=True)
+class Trace:
+    """A graph, and its result for the tokens whose outputs are wanted."""
+
+    batch: nn.Batch
+    output: Tensor
+    encoder: "Trace | None" = None
+    """What a sequence's source goes through."""
+
+    @property
+    def names(self) -> list[str]:
+        """Those of all the tensors that a callback can watch."""
+        return [*(self.encoder.names if self.encoder else []), *self.batch.graph.names]
 
 
 class Network:
@@ -43,23 +47,45 @@ class Network:
         self._keys = checkpoint.metadata.scoped(f"{checkpoint.architecture}.")
         self.quantization = Quantization(quantize)
 
-        embedding = checkpoint.tensors.get("token_embd.weight")
-        if embedding is None:
-            raise ModelFileError("the model lacks the tensor 'token_embd.weight'")
-        self.config = nn.Config(self._keys, embedding.shape[0])
         self.weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type)
-        self._family(self.config, self.weights)
+        self.config = nn.Config(self._keys, self.weights.shape("token_embd.weight")[0])
+        self.architecture = self._family(self.config, self.weights)
+        self.head = Head(self.config, self.weights)
+        self.has_logits = self.architecture.output is not None
+        self.input_width = self.weights.shape("token_embd.weight")[-1]
 
-    def trace(self, options: Mapping[str, tuple[str, Any]] | None = None) -> Tensor:
-        """The logits of a new graph. `options` replaces keys of the architecture: {option's name: (key, value)}."""
-        options = options or {}
-        keys = self._keys.overridden(dict(options.values()))
+    def trace(self, settings: ContextSettings, entry: Entry) -> Trace:
+        """Builds a new graph."""
+        architecture = self._build(settings)
+        encoder = None
+        if isinstance(architecture, nn.EncoderDecoder):
+            batch = nn.Batch()
+            encoder = Trace(batch, _wanted(architecture.encode(self._embedded(architecture, batch, entry), batch)))
+            if not entry.logits:
+                return encoder
+        batch = nn.Batch()
+        hidden = _wanted(architecture.forward(self._embedded(architecture, batch, entry), batch))
+        return Trace(batch, architecture.logits(hidden).named("logits") if entry.logits else hidden, encoder)
+
+    def _build(self, settings: ContextSettings) -> nn.Architecture:
+        keys = self._keys.overridden(dict(settings.rope.values()))
         has_factor = "rope.scaling.factor" in keys or "rope.scale_linear" in keys
-        if "rope_scaling" in options and options["rope_scaling"][1] != "none" and not has_factor:
+        if "rope_scaling" in settings.rope and settings.rope["rope_scaling"][1] != "none" and not has_factor:
             raise ArgumentError("rope_scaling would have no effect without rope_scale")
-        architecture = self._family(nn.Config(keys, self.config.vocabulary_size), self.weights)
+        architecture = self._family(nn.Config(keys, self.config.vocabulary_size, settings.n_ctx), self.weights)
         unused = keys.unused_overrides()
-        for name, (key, _) in options.items():
+        for name, (key, _) in settings.rope.items():
             if f"{self.checkpoint.architecture}.{key}" in unused:
                 raise ArgumentError(f"{name} would have no effect with this model and this rope_scaling")
-        return architecture.forward(Graph().input([TOKENS], integer=True)).named("logits")
+        return architecture
+
+    def _embedded(self, architecture: nn.Architecture, batch: nn.Batch, entry: Entry) -> Tensor:
+        x = architecture.embed(batch.tokens)
+        if not entry.embeddings:
+            return x
+        # One batch can so hold both kinds of token, and each gets exactly its own values.
+        return x * (1 - batch.input("has_embedding", 1)) + batch.input("embeddings", self.input_width)
+
+
+def _wanted(hidden: Tensor) -> Tensor:
+    return select_outputs(hidden) if hidden.shape[0] == TOKENS else hidden

@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllm import _runtime
 from pyllm._graph import OUTPUTS, Tensor
-from pyllm.engine.runner import Work, output_rows
+from pyllm.engine.work import Work, output_rows
 from pyllm.errors import ArgumentError
 
 
@@ -33,30 +34,40 @@ EvalCallback: TypeAlias = Callable[[Activation], NDArray[Any] | None]
 class Observer:
     """Calls `on_eval` for the tensors whose names match one of some shell-style patterns."""
 
-    def __init__(self, named: Mapping[str, Tensor], patterns: str | Sequence[str], on_eval: EvalCallback) -> None:
+    def __init__(self, patterns: str | Sequence[str], on_eval: EvalCallback) -> None:
         patterns = [patterns] if isinstance(patterns, str) else patterns
         if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
             raise ArgumentError(f"tensor names must be a pattern or a list of patterns, not {patterns!r}")
-        chosen: set[str] = set()
-        for pattern in patterns:
-            if not (matches := fnmatch.filter(named, pattern)):
-                near = ", ".join(difflib.get_close_matches(pattern, named, cutoff=0))
-                raise ArgumentError(f"no tensor's name matches {pattern!r}; the nearest are {near}")
-            chosen.update(matches)
-        self.names = [name for name in named if name in chosen]
-        self.tensors = [named[name] for name in self.names]
+        self.replacements = 0
+        """How many tensors the callback has changed."""
+        self._patterns = list(patterns)
         self._on_eval = on_eval
 
-    def watch(self, batch: list[Work], numbers: list[int]) -> Callable[[int, NDArray[Any]], NDArray[Any] | None]:
+    def check(self, names: Sequence[str]) -> None:
+        """Refuses a pattern that matches none of a model's tensors."""
+        for pattern in self._patterns:
+            if not fnmatch.filter(names, pattern):
+                near = ", ".join(difflib.get_close_matches(pattern, names, cutoff=0))
+                raise ArgumentError(f"no tensor's name matches {pattern!r}; the nearest are {near}")
+
+    def choose(self, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        chosen = {name for pattern in self._patterns for name in fnmatch.filter(named, pattern)}
+        return {name: tensor for name, tensor in named.items() if name in chosen}
+
+    def watch(
+        self, chosen: Mapping[str, Tensor], batch: list[Work], numbers: Mapping[_runtime.Sequence, int]
+    ) -> Callable[[int, NDArray[Any]], NDArray[Any] | None]:
         """The plan's callback for a batch whose sequences the user knows by these numbers."""
-        sequences = np.repeat(numbers, [len(work.tokens) for work in batch])
+        names = list(chosen)
+        sequences = np.repeat([numbers[work.sequence] for work in batch], [len(work.tokens) for work in batch])
         positions = np.concatenate([len(work.sequence) + np.arange(len(work.tokens)) for work in batch])
         kept = output_rows(batch)
 
         def show(index: int, values: NDArray[Any]) -> NDArray[Any] | None:
             if len(values) == 0:
                 return None
-            name, rows = self.names[index], kept if self.tensors[index].shape[0] == OUTPUTS else slice(None)
+            name = names[index]
+            rows = kept if chosen[name].shape[0] == OUTPUTS else slice(None)
             replacement = self._on_eval(Activation(name, values, sequences[rows].copy(), positions[rows].copy()))
             if replacement is None:
                 return None
@@ -64,6 +75,7 @@ class Observer:
             if not is_numbers or replacement.shape != values.shape:
                 found = f"{replacement.shape}" if is_numbers else reprlib.repr(replacement)
                 raise ArgumentError(f"on_eval must return None or an array of {values.shape} for {name}, not {found}")
+            self.replacements += 1
             return np.ascontiguousarray(replacement, values.dtype)
 
         return show

@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,25 +19,35 @@ Outbox = deque[Chunk | Error]
 """Where the requests of one call leave their news."""
 
 
+class Prompt(NamedTuple):
+    tokens: NDArray[np.int32]
+    extras: Mapping[str, NDArray[Any]]
+    """The graph's other inputs for them, such as embeddings."""
+
+
 class Request:
     def __init__(
         self,
-        prompt: list[int],
+        prompt: Prompt,
         settings: GenerateSettings,
         *,
+        source: Prompt | None = None,
         n_ctx: int,
         end_ids: AbstractSet[int],
         text: TextStream | None,
         outbox: Outbox,
         index: int,
     ) -> None:
-        self.tokens = list(prompt)
+        self.tokens: list[int] = prompt.tokens.tolist()
         """The prompt, then what was generated."""
+        self.prompt = prompt
+        self.source = source
+        """What an encoder reads. The prompt is then the decoder's start token."""
         self.cached_tokens = 0
         self.is_over = False
         """Finished, failed or cancelled. Any thread may set this."""
-        self._prompt_length = len(prompt)
-        self._limit = min(n_ctx, len(prompt) + settings.max_tokens)
+        self._prompt_length = len(self.tokens)
+        self._limit = min(n_ctx, len(self.tokens) + settings.max_tokens)
         self._settings = settings
         self._seed = settings.choose_seed()
         self._end_ids = frozenset() if settings.ignore_eos else end_ids
@@ -47,6 +59,11 @@ class Request:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self._prompt_length
+
+    @property
+    def is_shareable(self) -> bool:
+        """Whether its tokens say all about its sequence, so that another request can take that over."""
+        return not self.prompt.extras and self.source is None
 
     def start(self) -> None:
         self._started = self._answered = time.perf_counter()
@@ -74,7 +91,7 @@ class Request:
     def finish(self, reason: FinishReason) -> None:
         rest = self._text.finish() if self._text else ""
         seconds = self._answered - self._started, time.perf_counter() - self._answered
-        usage = Usage(self._prompt_length, self.generated, self.cached_tokens, *seconds)
+        usage = Usage(len((self.source or self.prompt).tokens), self.generated, self.cached_tokens, *seconds)
         self._outbox.append(Chunk(rest, [], self._index, reason, usage))
         self.is_over = True
 

@@ -1,90 +1,132 @@
-"""Runs a network's plan over any number of tokens and sequences. Contexts and generation are both built on this."""
+"""Runs a network's plans over any number of tokens and sequences. Contexts, generation and embedding build on this."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm._graph import Backend, Tensor
+from pyllm._graph import Backend
 from pyllm._runtime import Cache, Plan, Sequence
+from pyllm.engine.network import Entry, Network, Trace
+from pyllm.engine.observer import Observer
 from pyllm.engine.options import ContextSettings
+from pyllm.engine.work import Work, batches, output_rows
 from pyllm.errors import OutOfMemoryError
 
 
-class Work(NamedTuple):
-    """Tokens to append to a sequence. The last `wanted` of them get logits."""
+class _Program:
+    """One graph and its plan, which is made again if a batch that cannot be cut is too large for it."""
 
-    sequence: Sequence
-    tokens: NDArray[np.int32]
-    wanted: int
+    def __init__(self, trace: Trace, backend: Backend, size: int, observer: Observer | None) -> None:
+        self._trace, self._backend, self._observer = trace, backend, observer
+        self._observed = observer.choose(trace.batch.graph.names) if observer else {}
+        self._blank_rows = {name: np.zeros(x.shape[1:], x.dtype) for name, x in trace.batch.inputs.items()}
+        del self._blank_rows["tokens"]
+        self._make_plan(size)
 
+    def run(self, batch: list[Work], results: NDArray[np.float32], numbers: Mapping[Sequence, int] | None) -> int:
+        """Writes the batch's outputs to the first of `results`, and returns how many they are."""
+        counts, rows = [len(work.tokens) for work in batch], output_rows(batch)
+        if sum(counts) > self._size:
+            self._make_plan(1 << (sum(counts) - 1).bit_length())
+        inputs = [np.concatenate([work.tokens for work in batch])]
+        inputs += [np.concatenate([self._extra(work, name) for work in batch]) for name in self._blank_rows]
+        on_eval = self._observer.watch(self._observed, batch, numbers) if self._observer and numbers else None
+        self.plan.run([work.sequence for work in batch], counts, inputs, rows, on_eval, [results[: len(rows)]])
+        return len(rows)
 
-Watcher: TypeAlias = Callable[[list[Work]], Callable[[int, NDArray[Any]], NDArray[Any] | None]]
-"""Makes the eval callback for one batch."""
+    def _make_plan(self, size: int) -> None:
+        trace = self._trace
+        self.plan = Plan(trace.batch.graph, self._backend, [trace.output], size, list(self._observed.values()))
+        self._size = size
+
+    def _extra(self, work: Work, name: str) -> NDArray[Any]:
+        blank = self._blank_rows[name]
+        return work.extras[name] if name in work.extras else np.broadcast_to(blank, (len(work.tokens), *blank.shape))
 
 
 class Runner:
-    """A plan, its threads and a cache. It serves one caller at a time."""
+    """A cache, threads, and the plans that share them. It serves one caller at a time."""
 
     def __init__(
-        self, logits: Tensor, backend_name: str, settings: ContextSettings, observed: list[Tensor] | None = None
+        self,
+        trace: Callable[[Entry], Trace],
+        entry: Entry,
+        backend: Backend,
+        settings: ContextSettings,
+        observer: Observer | None = None,
     ) -> None:
         self.settings = settings
-        self.vocabulary_size: int = logits.shape[-1]
-        self.cache = Cache(logits.graph, settings.kv_type.code, settings.cache_bytes)
-        backend = Backend(backend_name, settings.threads)
-        self._plan = Plan(logits.graph, backend, [logits], settings.batch_size, observed or [])
+        self._trace, self._entry, self._backend, self._observer = trace, entry, backend, observer
+        first = trace(entry)
+        self.names = first.names
+        self.output_width: int = first.output.shape[-1]
+        self.block = first.batch.graph.block
+        self.cache = Cache(first.batch.graph, settings.kv_type.code, settings.cache_bytes)
+        self._programs = {entry: _Program(first, backend, settings.batch_size, observer)}
+        self.encoder = first.encoder and Runner(
+            trace, dataclasses.replace(entry, logits=False), backend, settings, observer
+        )
 
-    def run(self, works: list[Work], watcher: Watcher | None = None) -> NDArray[np.float32]:
-        """Returns the wanted logits, end to end. If anything goes wrong, every sequence is as it was."""
+    @staticmethod
+    def of(
+        network: Network,
+        backend_name: str,
+        settings: ContextSettings,
+        *,
+        logits: bool = True,
+        observer: Observer | None = None,
+    ) -> Runner:
+        """A runner with threads of its own, whose outputs are logits or else the last hidden states."""
+        backend = Backend(backend_name, settings.threads)
+        return Runner(lambda entry: network.trace(settings, entry), Entry(logits), backend, settings, observer)
+
+    def run(self, works: list[Work], numbers: Mapping[Sequence, int] | None = None) -> NDArray[np.float32]:
+        """Returns the wanted outputs, end to end. If anything goes wrong, every sequence is as it was.
+
+        The observer watches only if it is given the `numbers` by which the user knows the sequences.
+        """
         wanted = sum(work.wanted for work in works)
         try:
-            logits = np.empty((wanted, self.vocabulary_size), np.float32)
+            results = np.empty((wanted, self.output_width), np.float32)
         except MemoryError:
-            raise OutOfMemoryError(f"no memory for {wanted:,} rows of {self.vocabulary_size:,} logits") from None
+            raise OutOfMemoryError(f"no memory for {wanted:,} rows of {self.output_width:,} outputs") from None
+        steps = list(batches(works, self.settings.batch_size, self.block))
         lengths = [len(work.sequence) for work in works]
+        # One step can always be taken back. For more, copies keep what the cache would forget.
+        needs_copies = len(steps) > 1 and self.cache.forgets
+        copies = {work.sequence: Sequence(self.cache, work.sequence) for work in works if needs_copies}
         try:
             done = 0
-            for batch in _batches(works, self.settings.batch_size):
-                rows = output_rows(batch)
-                self._plan.run(
-                    [work.sequence for work in batch],
-                    [len(work.tokens) for work in batch],
-                    [np.concatenate([work.tokens for work in batch])],
-                    rows,
-                    watcher(batch) if watcher else None,
-                    [logits[done : done + len(rows)]],
-                )
-                done += len(rows)
+            for batch in steps:
+                done += self._program_for(batch).run(batch, results[done:], numbers)
         except BaseException:
             for work, length in zip(works, lengths, strict=True):
-                work.sequence.rewind(length)
+                work.sequence.swap(copies[work.sequence]) if copies else work.sequence.rewind(length)
             raise
-        return logits
+        finally:
+            for copy in copies.values():
+                copy.rewind(0)  # A traceback may still refer to it, and must not keep its pages.
+        return results
 
+    def after_encoding(self, work: Work, number: int | None = None) -> Sequence:
+        """Runs `work`, whose sequence is of the encoder's cache, and returns an empty sequence that attends to it."""
+        assert self.encoder is not None
+        self.encoder.run([work], None if number is None else {work.sequence: number})
+        sequence = Sequence(self.cache)
+        sequence.attach(work.sequence)
+        return sequence
 
-def output_rows(batch: list[Work]) -> list[int]:
-    """Where the tokens that get logits are among all of a batch's."""
-    rows: list[int] = []
-    end = 0
-    for work in batch:
-        end += len(work.tokens)
-        rows += range(end - work.wanted, end)
-    return rows
-
-
-def _batches(works: list[Work], size: int) -> Iterator[list[Work]]:
-    batch: list[Work] = []
-    room = size
-    for sequence, tokens, wanted in works:
-        while len(tokens) > 0:
-            taken, tokens = tokens[:room], tokens[room:]
-            batch.append(Work(sequence, taken, max(0, wanted - len(tokens))))
-            wanted -= batch[-1].wanted
-            room -= len(taken)
-            if room == 0:
-                yield batch
-                batch, room = [], size
-    if batch:
-        yield batch
+    def _program_for(self, batch: list[Work]) -> _Program:
+        entry = self._entry
+        if any("embeddings" in work.extras for work in batch):
+            entry = dataclasses.replace(entry, embeddings=True)
+        if entry not in self._programs:
+            self._programs[entry] = _Program(
+                self._trace(entry), self._backend, self.settings.batch_size, self._observer
+            )
+        return self._programs[entry]

@@ -15,6 +15,7 @@ DEFAULT_TAGS = ["Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", 
 
 _DESCRIPTION = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|chat_template)\.json"
+    r"|(tekken|tokenizer\.tok)\.json"
     r"|(merges|vocab|rwkv_vocab\w*)\.txt|(tokenizer|spiece|sentencepiece\.bpe|tiktoken)\.model"
     r"|(additional_chat_templates/[^/]+|chat_template)\.jinja"
     r"|(adapter_config|modules|sentence_[\w-]+_config|config_sentence_transformers|\d+_\w+/config)\.json"

@@ -27,5 +27,5 @@ def _find(what: str, name: str, known: dict[str, type[Architecture]]) -> type[Ar
 @functools.cache
 def _families() -> list[type[Architecture]]:
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-    members = [member for module in modules for member in vars(module).values()]
-    return [member for member in members if isinstance(member, type) and issubclass(member, Architecture)]
+    classes = [member for module in modules for member in vars(module).values() if isinstance(member, type)]
+    return [member for member in classes if issubclass(member, Architecture) and "table" in vars(member)]

@@ -2,7 +2,7 @@
 
 from pyllm import nn
 from pyllm.formats import full_precision, integer, number, split
-from pyllm.models.llama import LLAMA, Llama
+from pyllm.models.llama import LLAMA
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
@@ -36,31 +36,36 @@ GRANITE_MOE = GRANITE.extend(
 )
 
 
-class Granite(Llama):
+class Granite(nn.Decoder):
     table = GRANITE
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
-        super().__init__(config, weights)
+        # Despite its name, this key is the switch for RoPE, though not in granitemoe.
+        has_rope = self.table is GRANITE_MOE or config.keys.flag("rope.scaling.finetuned", True)
+        self.rope = nn.Rope(config, weights, interleaved=True) if has_rope else None
+        self.windows = config.windows()
         self.embedding_scale = config.positive("embedding_scale", 1)
+        self.attention_scale = config.positive("attention.scale", 0)
         self.residual_scale = config.positive("residual_scale", 1)
         self.logit_divisor = config.positive("logit_scale")
+        super().__init__(config, weights)
 
-    def make_rope(self, config: nn.Config, weights: nn.Weights) -> nn.Rope | None:
-        # Despite its name, this key is the switch for RoPE, though not in granitemoe.
-        is_on = self.table is GRANITE_MOE or config.keys.flag("rope.scaling.finetuned", True)
-        return super().make_rope(config, weights) if is_on else None
+    def make_block(self, weights: nn.Weights, layer: int) -> nn.Block:
+        def branch(norm: str, body: nn.Layer) -> nn.Residual:
+            return nn.Residual(self.make_norm(weights / norm), body, scale=self.residual_scale)
 
-    def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope | None) -> nn.Attention:
-        return nn.Attention(config, weights, layer, rope, config.positive("attention.scale", 0))
+        window = self.windows[layer]
+        attention = nn.Attention(self.config, weights, layer, self.rope, scale=self.attention_scale, window=window)
+        return nn.Block(
+            weights, branch("attn_norm", attention), branch("ffn_norm", self.make_feed_forward(weights, layer))
+        )
 
-    def embed(self, tokens: nn.Tensor) -> nn.Tensor:
-        return super().embed(tokens) * self.embedding_scale
+    def forward(self, x: nn.Tensor, batch: nn.Batch) -> nn.Tensor:
+        # Not in `embed`, because embeddings that a caller gives are scaled too.
+        return super().forward(x * self.embedding_scale, batch)
 
-    def add_branch(self, x: nn.Tensor, branch: nn.Tensor) -> nn.Tensor:
-        return x + branch * self.residual_scale
-
-    def forward(self, tokens: nn.Tensor) -> nn.Tensor:
-        return super().forward(tokens) / self.logit_divisor
+    def logits(self, hidden: nn.Tensor) -> nn.Tensor:
+        return super().logits(hidden) / self.logit_divisor
 
 
 class GraniteMoe(Granite):

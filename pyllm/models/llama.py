@@ -1,7 +1,5 @@
 """Llama, Mistral and Mixtral."""
 
-from collections.abc import Callable
-
 from pyllm import nn
 from pyllm.formats import DECODER, full_precision, interleaved, split
 
@@ -26,52 +24,13 @@ LLAMA = DECODER.extend(
 )
 
 
-class Block:
-    def __init__(self, config: nn.Config, weights: nn.Weights, layer: int, attention: nn.Attention) -> None:
-        self.name = weights.prefix
-        self.attention_norm = nn.RMSNorm(weights / "attn_norm", config.width, config.rms_epsilon)
-        self.attention = attention
-        self.feed_forward_norm = nn.RMSNorm(weights / "ffn_norm", config.width, config.rms_epsilon)
-        self.feed_forward = (nn.Experts if config.experts else nn.MLP)(
-            config, weights, config.feed_forward_widths[layer]
-        )
-        self.is_last = layer == config.layers - 1
-
-    def __call__(self, x: nn.Tensor, add: Callable[[nn.Tensor, nn.Tensor], nn.Tensor]) -> nn.Tensor:
-        x = add(x, self.attention(self.attention_norm(x)))
-        if self.is_last:
-            x = nn.select_outputs(x)
-        y = self.feed_forward(self.feed_forward_norm(x)).named(f"{self.name}.ffn_out")
-        return add(x, y).named(f"{self.name}.out")
-
-
-class Llama(nn.Architecture):
+class Llama(nn.Decoder):
     table = LLAMA
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
-        self.embedding = nn.Embedding(weights / "token_embd", config.vocabulary_size, config.width)
-        rope = self.make_rope(config, weights)
-        self.blocks = []
-        for layer in range(config.layers):
-            scope = weights / f"blk.{layer}"
-            self.blocks.append(Block(config, scope, layer, self.make_attention(config, scope, layer, rope)))
-        self.norm = nn.RMSNorm(weights / "output_norm", config.width, config.rms_epsilon)
-        self.output = nn.Linear(weights / "output", config.width, config.vocabulary_size, tied=weights / "token_embd")
+        self.rope = nn.Rope(config, weights, interleaved=True)
+        self.windows = config.windows()
+        super().__init__(config, weights)
 
-    def make_rope(self, config: nn.Config, weights: nn.Weights) -> nn.Rope | None:
-        return nn.Rope(config, weights, interleaved=True)
-
-    def make_attention(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope | None) -> nn.Attention:
-        return nn.Attention(config, weights, layer, rope)
-
-    def embed(self, tokens: nn.Tensor) -> nn.Tensor:
-        return self.embedding(tokens)
-
-    def add_branch(self, x: nn.Tensor, branch: nn.Tensor) -> nn.Tensor:
-        return x + branch
-
-    def forward(self, tokens: nn.Tensor) -> nn.Tensor:
-        x = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x, self.add_branch)
-        return self.output(self.norm(x))
+    def make_mixer(self, weights: nn.Weights, layer: int) -> nn.Layer:
+        return nn.Attention(self.config, weights, layer, self.rope, window=self.windows[layer])

@@ -1,25 +1,47 @@
 """What architectures are made of. A block takes its weights when it is built, and adds ops to a graph when called."""
 
-from pyllm._graph import Tensor, select_outputs
-from pyllm.nn.architecture import Architecture
+from pyllm import _graph as ops
+from pyllm._graph import TOKENS, WHOLE_SEQUENCE, Tensor
+from pyllm.nn.architecture import Architecture, EncoderDecoder
 from pyllm.nn.attention import Attention
+from pyllm.nn.batch import Batch
 from pyllm.nn.config import Config
-from pyllm.nn.feed_forward import MLP, Experts
-from pyllm.nn.layers import Embedding, Linear, RMSNorm
+from pyllm.nn.convolution import DepthwiseConvolution
+from pyllm.nn.decoder import AnyBlock, Block, Decoder, Residual
+from pyllm.nn.experts import Experts, Router
+from pyllm.nn.feed_forward import MLP, relu_squared
+from pyllm.nn.layers import Embedding, ExpertLinear, Linear
+from pyllm.nn.norms import Layer, LayerNorm, RMSNorm, softcap
 from pyllm.nn.rope import Rope
-from pyllm.nn.weights import Weights
+from pyllm.nn.weights import Weights, recomputed
 
 __all__ = [
     "MLP",
+    "TOKENS",
+    "WHOLE_SEQUENCE",
+    "AnyBlock",
     "Architecture",
     "Attention",
+    "Batch",
+    "Block",
     "Config",
+    "Decoder",
+    "DepthwiseConvolution",
     "Embedding",
+    "EncoderDecoder",
+    "ExpertLinear",
     "Experts",
+    "Layer",
+    "LayerNorm",
     "Linear",
     "RMSNorm",
+    "Residual",
     "Rope",
+    "Router",
     "Tensor",
     "Weights",
-    "select_outputs",
+    "ops",
+    "recomputed",
+    "relu_squared",
+    "softcap",
 ]

@@ -5,20 +5,51 @@ from typing import ClassVar
 
 from pyllm._graph import Tensor
 from pyllm.formats import HuggingFaceTable
+from pyllm.nn.batch import Batch
 from pyllm.nn.config import Config
+from pyllm.nn.norms import Layer
 from pyllm.nn.weights import Weights
 
 
 class Architecture(ABC):
-    """A family of models. It is built anew for each context, over weights that all of them share."""
+    """A family of models. It is built anew for each graph, over weights that all of them share.
+
+    Its methods run once, on symbolic tensors.
+    """
 
     table: ClassVar[HuggingFaceTable]
     """Its name in GGUF, and how its Hugging Face checkpoints map to that form."""
 
-    @abstractmethod
-    def __init__(self, config: Config, weights: Weights) -> None:
-        """Ask for every weight that `forward` uses."""
+    unmasks: ClassVar[bool] = False
+    """It generates by filling in masked tokens, and not by predicting the next one."""
+
+    output: Layer | None = None
+    """From hidden states to logits. A model that only embeds has none."""
 
     @abstractmethod
-    def forward(self, tokens: Tensor) -> Tensor:
-        """From token ids [tokens] to logits [outputs, vocabulary]. It runs once, on symbolic tensors."""
+    def __init__(self, config: Config, weights: Weights) -> None:
+        """Ask for every weight that the other methods use."""
+
+    @abstractmethod
+    def embed(self, tokens: Tensor) -> Tensor:
+        """From token ids to [tokens, width]. Embeddings that a caller gives take the place of this result."""
+
+    @abstractmethod
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        """From embeddings to the last hidden states, with a row for each token or only for each output."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From the hidden states of the outputs to [outputs, vocabulary]."""
+        assert self.output is not None
+        return self.output(hidden)
+
+
+class EncoderDecoder(Architecture):
+    """A prompt goes through `encode`, in a graph of its own. `forward` is the decoder."""
+
+    start_token: int
+    """What the decoder reads first."""
+
+    @abstractmethod
+    def encode(self, x: Tensor, batch: Batch) -> Tensor:
+        """As `forward`, and before it: what this remembers, `forward` can attend to."""

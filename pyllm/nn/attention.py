@@ -1,33 +1,71 @@
 """Self-attention."""
 
-from pyllm._graph import TOKENS, Tensor, attention
+import itertools
+
+from pyllm._graph import TOKENS, Tensor, Weight, attend, remember
 from pyllm.nn.config import Config
 from pyllm.nn.layers import Linear
-from pyllm.nn.rope import Rope
+from pyllm.nn.norms import Layer, RMSNorm
 from pyllm.nn.weights import Weights
 
 
 class Attention:
-    """Causal grouped-query attention with its four projections. The scale defaults to 1/√(key size)."""
+    """Grouped-query attention with its projections, which the file may hold apart or as one "attn_qkv".
+
+    Args:
+        rope: What is done to queries and keys for their positions.
+        scale: Of the scores. By default 1/√(key size).
+        window: A query sees only positions that are less than this far away. 0 for all.
+        block: A query sees ahead to the end of its block of this many tokens, which may be `WHOLE_SEQUENCE`.
+        softcap: A limit that the scaled scores are bent to stay within. 0 for none.
+        head_norms: Each query and key goes through an RMS norm, before `rope`.
+        sinks: Each head has a score that joins the softmax and has no value.
+        bias: Added to the scores by distance, as `ops.attend` describes.
+    """
 
     def __init__(
-        self, config: Config, weights: Weights, layer: int, rope: Rope | None, scale: float | None = None
+        self,
+        config: Config,
+        weights: Weights,
+        layer: int,
+        rope: Layer | None,
+        *,
+        scale: float | None = None,
+        window: int = 0,
+        block: int = 1,
+        softcap: float = 0,
+        head_norms: bool = False,
+        sinks: bool = False,
+        bias: Weight | None = None,
     ) -> None:
         self.name = weights.name("attn_out")
-        self.heads, self.kv_heads = config.heads[layer], config.kv_heads[layer]
-        self.query = Linear(weights / "attn_q", config.width, self.heads * config.key_size)
-        self.key = Linear(weights / "attn_k", config.width, self.kv_heads * config.key_size)
-        self.value = Linear(weights / "attn_v", config.width, self.kv_heads * config.value_size)
-        self.output = Linear(weights / "attn_output", self.heads * config.value_size, config.width)
-        self.rope = rope
+        heads, kv_heads = config.heads[layer], config.kv_heads[layer]
+        self.shapes = [(heads, config.key_size), (kv_heads, config.key_size), (kv_heads, config.value_size)]
+        sizes = [count * size for count, size in self.shapes]
+        self.bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+        parts = {"qkv": sum(sizes)} if "attn_qkv.weight" in weights else dict(zip("qkv", sizes, strict=True))
+        self.projections = [Linear(weights / f"attn_{part}", config.width, size) for part, size in parts.items()]
+        self.norms = [
+            RMSNorm(weights / f"attn_{part}_norm", config.key_size, config.rms_epsilon) for part in "qk" if head_norms
+        ]
+        self.sinks = weights.floats("attn_sinks.weight", heads) if sinks else None
+        self.output = Linear(weights / "attn_output", heads * config.value_size, config.width)
         self.scale = scale or config.key_size**-0.5
-        self.window = config.windows[layer]
+        self.rope, self.window, self.block, self.softcap, self.bias = rope, window, block, softcap, bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        queries = self.query(x).reshape(TOKENS, self.heads, -1)
-        keys = self.key(x).reshape(TOKENS, self.kv_heads, -1)
-        values = self.value(x).reshape(TOKENS, self.kv_heads, -1)
+        queries, keys, values = self.project(x)
+        if self.norms:
+            queries, keys = self.norms[0](queries), self.norms[1](keys)
         if self.rope:
             queries, keys = self.rope(queries), self.rope(keys)
-        heads = attention(queries, keys, values, scale=self.scale, window=self.window)
+        memory = remember(keys, values, window=self.window, block=self.block)
+        heads = attend(queries, memory, scale=self.scale, softcap=self.softcap, sinks=self.sinks, bias=self.bias)
         return self.output(heads.reshape(TOKENS, -1)).named(self.name)
+
+    def project(self, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, as [tokens, heads, size]."""
+        parts = [projection(x) for projection in self.projections]
+        if len(parts) == 1:
+            parts = [parts[0][:, start:stop] for start, stop in self.bounds]
+        return [part.reshape(TOKENS, *shape) for part, shape in zip(parts, self.shapes, strict=True)]

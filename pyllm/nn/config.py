@@ -1,5 +1,7 @@
 """The hyperparameters that most architectures share, read with GGUF's defaults and checked."""
 
+from functools import cached_property
+
 from pyllm.formats import Metadata
 
 _LARGEST_COUNT = 2**31 - 1
@@ -7,37 +9,72 @@ _LARGEST_HEAD = 1 << 16  # RoPE's frequencies are computed before any tensor can
 
 
 class Config:
-    """The common hyperparameters as attributes. A family reads its own from `keys`, without their prefix."""
+    """The common hyperparameters, each checked when a family first reads it. Its own are in `keys`, without prefix."""
 
-    def __init__(self, keys: Metadata, vocabulary_size: int) -> None:
+    def __init__(self, keys: Metadata, vocabulary_size: int, n_ctx: int | None = None) -> None:
         self.keys = keys
         self.vocabulary_size = self.count("vocab_size", vocabulary_size)
         self.context_length = self.count("context_length")
-        self.layers = self.count("block_count")
+        self.n_ctx = n_ctx or self.context_length
+        """The most tokens that a sequence of this context can have."""
         self.width = self.count("embedding_length")
-        self.feed_forward_widths = self._per_layer("feed_forward_length")
+        self.stored_layers = self.count("block_count")
+        self.layers = self.stored_layers - self.count("nextn_predict_layers", 0, least=0, most=self.stored_layers - 1)
+        """Those of the forward pass. Blocks for multi-token prediction may follow them."""
 
-        self.heads = self._per_layer("attention.head_count")
-        self.kv_heads = self._per_layer("attention.head_count_kv", self.heads)
-        if any(heads % kv_heads for heads, kv_heads in zip(self.heads, self.kv_heads, strict=True)):
-            raise keys.invalid("attention.head_count_kv", f"a divisor of the {self.heads[0]} heads")
-        self.key_size = self.count("attention.key_length", self.width // self.heads[0], most=_LARGEST_HEAD)
-        self.value_size = self.count("attention.value_length", self.width // self.heads[0])
-        window = self.count("attention.sliding_window", 0, least=0)
-        self.windows = [window * bool(slides) for slides in self._sliding_layers()]
+    @cached_property
+    def feed_forward_widths(self) -> list[int]:
+        return self._per_layer("feed_forward_length")
 
-        self.experts = self.count("expert_count", 0, least=0)
-        self.experts_used = self.count("expert_used_count") if self.experts else 0
-        if self.experts_used > self.experts:
-            raise keys.invalid("expert_used_count", f"at most the {self.experts} experts")
+    @cached_property
+    def heads(self) -> list[int]:
+        return self._per_layer("attention.head_count")
+
+    @cached_property
+    def kv_heads(self) -> list[int]:
+        kv_heads = self._per_layer("attention.head_count_kv", self.heads)
+        if any(heads % shared for heads, shared in zip(self.heads, kv_heads, strict=True)):
+            raise self.keys.invalid("attention.head_count_kv", f"a divisor of the {self.heads[0]} heads")
+        return kv_heads
+
+    @cached_property
+    def key_size(self) -> int:
+        return self.head_size("attention.key_length")
+
+    @cached_property
+    def value_size(self) -> int:
+        return self.head_size("attention.value_length")
+
+    @cached_property
+    def experts(self) -> int:
+        return self.count("expert_count", 0, least=0)
 
     @property
     def rms_epsilon(self) -> float:
         """What RMS norms add to the mean square."""
-        key = "attention.layer_norm_rms_epsilon"
-        if (epsilon := self.keys.number(key)) < 0:
-            raise self.keys.invalid(key, "at least 0")
-        return epsilon
+        return self.not_negative("attention.layer_norm_rms_epsilon")
+
+    @property
+    def layer_norm_epsilon(self) -> float:
+        """What layer norms add to the variance."""
+        return self.not_negative("attention.layer_norm_epsilon")
+
+    def head_size(self, key: str, default: int | None = None) -> int:
+        """By default, the heads share the width equally."""
+        if default is None and key not in self.keys:
+            default = self.quotient(self.width, "attention.head_count", self.heads[0])
+        return self.count(key, default, most=_LARGEST_HEAD)
+
+    def windows(self, default: int = 0, period: int = 0, *, full_first: bool = False) -> list[int]:
+        """Each layer's sliding window, or 0. The arguments are the family's rule, where the file says nothing.
+
+        In each `period` of layers, the last sees everything, or with `full_first` the first. With 0, all layers slide.
+        """
+        window, key = self.count("attention.sliding_window", default, least=0), "attention.sliding_window_pattern"
+        if key in self.keys and not str(self.keys[key]).isdecimal():  # An override may be text.
+            return [window * bool(slides) for slides in self.keys.per_layer(key, self.stored_layers)]
+        period = self.count(key, period, least=0)
+        return [window * (period == 0 or (layer + (not full_first)) % period > 0) for layer in range(self.layers)]
 
     def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = _LARGEST_COUNT) -> int:
         """An integer from `least` to `most`, which is required unless it has a default."""
@@ -53,16 +90,22 @@ class Config:
             raise self.keys.invalid(key, "a positive number")
         return value
 
-    def _sliding_layers(self) -> list[int]:
-        """The pattern is a flag for each layer, or a period whose last layer sees everything."""
-        key = "attention.sliding_window_pattern"
-        if not str(self.keys.get(key)).isdecimal():  # An override may be text.
-            return self.keys.per_layer(key, self.layers, 1)
-        period = self.count(key, least=0)
-        return [period == 0 or (layer + 1) % period > 0 for layer in range(self.layers)]
+    def not_negative(self, key: str, default: float | None = None) -> float:
+        """A number for which 0 has a meaning, such as "off"."""
+        value = self.keys.number(key, default)
+        if value is None or value < 0:
+            raise self.keys.invalid(key, "at least 0")
+        return value
+
+    def quotient(self, total: int, key: str, divisor: int | None = None) -> int:
+        """`total` divided by the count under `key`, which must leave no remainder."""
+        divisor = divisor or self.count(key)
+        if total % divisor:
+            raise self.keys.invalid(key, f"a divisor of {total}")
+        return total // divisor
 
     def _per_layer(self, key: str, default: list[int] | None = None) -> list[int]:
-        values = self.keys.per_layer(key, self.layers, default)
+        values = self.keys.per_layer(key, self.stored_layers, default)
         if values is None or min(values) < 1:
             raise self.keys.invalid(key, "positive")
         return values

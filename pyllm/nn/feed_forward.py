@@ -1,42 +1,61 @@
-"""Feed-forward networks: dense, and a mixture of experts."""
+"""The dense feed-forward network."""
 
-from pyllm._graph import Tensor, expert_matmul, moe_route, silu
+from typing import Literal
+
+from pyllm._graph import Tensor, relu, silu
 from pyllm.nn.config import Config
 from pyllm.nn.layers import Linear
+from pyllm.nn.norms import Layer
 from pyllm.nn.weights import Weights
 
 
-class MLP:
-    """down(silu(gate(x)) * up(x)). `suffix` ends the weights' names."""
+def relu_squared(x: Tensor) -> Tensor:
+    positive = relu(x)
+    return positive * positive
 
-    def __init__(self, config: Config, weights: Weights, hidden: int, suffix: str = "") -> None:
-        self.gate = Linear(weights / f"ffn_gate{suffix}", config.width, hidden)
-        self.up = Linear(weights / f"ffn_up{suffix}", config.width, hidden)
+
+class MLP:
+    """Two or three projections, which have biases and scales if the file does. `suffix` ends the weights' names.
+
+    The `gate` says what goes into the last:
+
+        "parallel"     activation(gate(x)) * up(x)
+        "merged"       the same, with the gate's rows stored before those of `up`
+        "sequential"   activation(gate(up(x)))
+        None           activation(up(x))
+
+    If the file has "ffn.act.scales", the activation is divided by those.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        hidden: int,
+        suffix: str = "",
+        *,
+        activation: Layer = silu,
+        gate: Literal["parallel", "merged", "sequential"] | None = "parallel",
+    ) -> None:
+        self.kind, self.hidden, self.activation = gate, hidden, activation
+        if gate in ("parallel", "sequential"):
+            self.gate = Linear(weights / f"ffn_gate{suffix}", config.width if gate == "parallel" else hidden, hidden)
+        self.up = Linear(weights / f"ffn_up{suffix}", config.width, 2 * hidden if gate == "merged" else hidden)
+        self.divisors = weights.optional(f"ffn{suffix}.act.scales", hidden)
         self.down = Linear(weights / f"ffn_down{suffix}", hidden, config.width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(silu(self.gate(x)) * self.up(x))
+        match self.kind:
+            case "parallel":
+                inner = self.activate(self.gate(x)) * self.up(x)
+            case "merged":
+                both = self.up(x)
+                inner = self.activate(both[..., : self.hidden]) * both[..., self.hidden :]
+            case "sequential":
+                inner = self.activate(self.gate(self.up(x)))
+            case None:
+                inner = self.activate(self.up(x))
+        return self.down(inner)
 
-
-class Experts:
-    """Sends each token through its best few MLPs and sums the results, plus that of a shared MLP if there is one."""
-
-    def __init__(self, config: Config, weights: Weights, hidden: int) -> None:
-        self.used = config.experts_used
-        self.router = Linear(weights / "ffn_gate_inp", config.width, config.experts)
-        self.hidden = hidden
-        merged = "ffn_gate_up_exps.weight" in weights
-        self.inward = [
-            (weights / name).matrix(config.experts, 2 * hidden if merged else hidden, config.width)
-            for name in (["ffn_gate_up_exps"] if merged else ["ffn_gate_exps", "ffn_up_exps"])
-        ]
-        self.down = (weights / "ffn_down_exps").matrix(config.experts, config.width, hidden)
-        shared_width = config.count("expert_shared_feed_forward_length", 0, least=0)
-        self.shared = MLP(config, weights, shared_width, "_shexp") if shared_width else None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        choices, shares = moe_route(self.router(x), self.used, normalize=True)
-        inner = [expert_matmul(matrix, x, choices) for matrix in self.inward]
-        gate, up = inner[0][..., : self.hidden], inner[-1][..., -self.hidden :]
-        routed = (expert_matmul(self.down, silu(gate) * up, choices) * shares[..., None]).sum(axis=-2)
-        return routed + self.shared(x) if self.shared else routed
+    def activate(self, x: Tensor) -> Tensor:
+        return self.activation(x) / self.divisors if self.divisors else self.activation(x)

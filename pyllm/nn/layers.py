@@ -1,40 +1,52 @@
-"""Blocks with one weight. Each names its result after that weight, for eval callbacks."""
+"""Blocks with one matrix. Each names its result after that matrix, for eval callbacks."""
 
-from pyllm._graph import Tensor, gather, matmul, rms_norm
+from pyllm._graph import Tensor, expert_matmul, gather, matmul
 from pyllm.nn.weights import Weights
 
 
 class Embedding:
-    """Looks up a row for each token id."""
+    """Looks up a row for each id."""
 
     def __init__(self, weights: Weights, rows: int, width: int) -> None:
         self.name = weights.prefix
         self.table = weights.table(rows, width)
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        return gather(self.table, tokens).named(self.name)
+    def __call__(self, ids: Tensor) -> Tensor:
+        return gather(self.table, ids).named(self.name)
 
 
 class Linear:
-    """A product, plus a bias if the file has one. Without a weight of its own it uses that of `tied`."""
+    """A product, then a scale and a bias if the file has them. Without a weight of its own it uses that of `tied`.
 
-    def __init__(self, weights: Weights, inputs: int, outputs: int, *, tied: Weights | None = None) -> None:
+    With `heads`, there is a matrix for each head of [rows, heads, inputs].
+    """
+
+    def __init__(
+        self, weights: Weights, inputs: int, outputs: int, *, heads: int | None = None, tied: Weights | None = None
+    ) -> None:
         self.name = weights.prefix
-        self.matrix = (weights if tied is None or "weight" in weights else tied).matrix(outputs, inputs)
-        self.bias = weights.vector("bias", outputs) if "bias" in weights else None
+        stack = (heads,) if heads else ()
+        self.matrix = (weights if tied is None or "weight" in weights else tied).matrix(*stack, outputs, inputs)
+        has_scale = "scale" in weights and weights.shape("scale") == (1,)  # A longer one is a family's own.
+        self.scale = weights.floats("scale", 1) if has_scale else None
+        self.bias = weights.optional("bias", *stack, outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         y = matmul(self.matrix, x)
-        return (y if self.bias is None else y + self.bias).named(self.name)
+        y = y * self.scale if self.scale else y
+        return (y + self.bias if self.bias else y).named(self.name)
 
 
-class RMSNorm:
-    """Scales the last axis to a mean square of 1, then by a weight."""
+class ExpertLinear:
+    """`Linear` for each of a token's chosen experts: [rows, (used,) inputs] to [rows, used, outputs]."""
 
-    def __init__(self, weights: Weights, size: int, epsilon: float) -> None:
+    def __init__(self, weights: Weights, experts: int, inputs: int, outputs: int) -> None:
         self.name = weights.prefix
-        self.scale = weights.vector("weight", size)
-        self.epsilon = epsilon
+        self.matrices = weights.matrix(experts, outputs, inputs)
+        self.scales = weights.optional("scale", experts, 1)
+        self.biases = weights.optional("bias", experts, outputs)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return (rms_norm(x, self.epsilon) * self.scale).named(self.name)
+    def __call__(self, x: Tensor, choices: Tensor) -> Tensor:
+        y = expert_matmul(self.matrices, x, choices)
+        y = y * gather(self.scales, choices) if self.scales else y
+        return (y + gather(self.biases, choices) if self.biases else y).named(self.name)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with linear and YaRN scaling and stored frequency divisors."""
+"""Rotary position embeddings, with linear and YaRN scaling, LongRoPE and stored frequency divisors."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm._graph import Tensor, rope, rope_table
+from pyllm._graph import Tensor, Weight, rope, rope_table
 from pyllm.nn.config import Config
 from pyllm.nn.weights import Weights
 
@@ -14,31 +14,56 @@ from pyllm.nn.weights import Weights
 class Rope:
     """Rotates [tokens, heads, size] by position. Layers that share one also share its sines and cosines.
 
-    With `interleaved`, pair i is elements 2i and 2i + 1. Otherwise it is i and i + pairs.
+    Args:
+        interleaved: Pair i is elements 2i and 2i + 1. Otherwise it is i and i + pairs.
+        head_size: By default, the size of the keys.
+        sliding_base: Makes this the rotation of sliding layers, where a family has a separate one: it is never scaled,
+            and the "_swa" keys apply. This is its base if they give none.
+        fast_turns: YaRN's upper bound, if the file gives none.
+        magnified: Whether YaRN also magnifies the sines and cosines.
     """
 
-    def __init__(self, config: Config, weights: Weights, *, interleaved: bool) -> None:
-        size = config.count("rope.dimension_count", config.key_size)
-        if size % 2 or size > config.key_size:
-            raise config.keys.invalid("rope.dimension_count", f"even, and at most the head size of {config.key_size}")
-        base = config.positive("rope.freq_base", 10000)
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        *,
+        interleaved: bool,
+        head_size: int | None = None,
+        sliding_base: float | None = None,
+        fast_turns: float = 32,
+        magnified: bool = True,
+    ) -> None:
+        head_size = head_size or config.key_size
+        key = "rope.dimension_count"
+        key += "_swa" if sliding_base and f"{key}_swa" in config.keys else ""
+        self.size = config.count(key, head_size)
+        if self.size % 2 or self.size > head_size:
+            raise config.keys.invalid(key, f"even, and at most the head size of {head_size}")
+        base = config.positive("rope.freq_base_swa" if sliding_base else "rope.freq_base", sliding_base or 10000)
         self.interleaved = interleaved
-        self.frequencies: NDArray[np.floating[Any]] = base ** -(np.arange(0, size, 2) / size)
-        self.magnitude = config.positive("rope.scaling.attn_factor", 1)
-        self.divisors = weights.vector("rope_freqs.weight", size // 2) if "rope_freqs.weight" in weights else None
+        self.frequencies: NDArray[np.floating[Any]] = base ** -(np.arange(0, self.size, 2) / self.size)
+        self.magnitude = 1.0
+        self.yarn_factor = 1.0
+        self.divisors: Weight | None = None
         self._table: Tensor | None = None
+        if sliding_base:
+            return
 
+        self.divisors = _divisors(config, weights, self.size // 2)
+        self.magnitude = config.positive("rope.scaling.attn_factor", 1)
         kind = config.keys.string("rope.scaling.type", "linear")
-        if kind not in ("none", "linear", "yarn"):
-            raise config.keys.invalid("rope.scaling.type", "none, linear or yarn")
-        if kind != "none":
+        if kind not in ("none", "linear", "yarn") and (kind != "longrope" or "rope_factors_long.weight" not in weights):
+            raise config.keys.invalid("rope.scaling.type", "none, linear, yarn, or longrope with its factors")
+        if kind in ("linear", "yarn"):
             factor = config.positive("rope.scaling.factor", config.positive("rope.scale_linear", 1))
             # YaRN with none of its extrapolation is linear scaling.
             strength = config.keys.number("rope.scaling.yarn_ext_factor", 1) if kind == "yarn" else 0
-            kept = strength * _yarn_share(config, size, base) if strength else 0
+            kept = strength * _yarn_share(config, self.size, base, fast_turns) if strength else 0
             self.frequencies *= kept + (1 - kept) / factor
-            if strength and factor > 1:
-                self.magnitude *= 1 + 0.1 * math.log(factor)
+            self.yarn_factor = max(factor, 1) if strength else 1
+        if magnified:
+            self.magnitude *= 1 + 0.1 * math.log(self.yarn_factor)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._table is None:
@@ -47,7 +72,15 @@ class Rope:
         return rope(x, self._table, interleaved=self.interleaved)
 
 
-def _yarn_share(config: Config, size: int, base: float) -> NDArray[np.float64]:
+def _divisors(config: Config, weights: Weights, pairs: int) -> Weight | None:
+    """LongRoPE's choice is made for a whole context, so that a key never depends on how long its sequence gets."""
+    if "rope_factors_long.weight" not in weights and "rope_factors_short.weight" not in weights:
+        return weights.optional("rope_freqs.weight", pairs)
+    short, long = (weights.floats(f"rope_factors_{length}.weight", pairs) for length in ("short", "long"))
+    return long if config.n_ctx > config.count("rope.scaling.original_context_length", config.context_length) else short
+
+
+def _yarn_share(config: Config, size: int, base: float, fast_turns: float) -> NDArray[np.float64]:
     """How much of each pair's own frequency is kept: all if it turned often in training, and none if slowly."""
     if base <= 1:
         raise config.keys.invalid("rope.freq_base", "above 1 for YaRN")
@@ -56,7 +89,7 @@ def _yarn_share(config: Config, size: int, base: float) -> NDArray[np.float64]:
     def pair_that_turns(times: float) -> float:
         return size * math.log(length / (2 * math.pi * times)) / (2 * math.log(base))
 
-    low = pair_that_turns(config.positive("rope.scaling.yarn_beta_fast", 32))
+    low = pair_that_turns(config.positive("rope.scaling.yarn_beta_fast", fast_turns))
     high = pair_that_turns(config.positive("rope.scaling.yarn_beta_slow", 1))
     if config.keys.flag("rope.scaling.yarn_truncate", True):
         low, high = math.floor(low), math.ceil(high)

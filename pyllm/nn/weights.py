@@ -5,9 +5,13 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from pyllm._graph import Weight, supports_type
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllm._graph import Backend, Weight, supports_type
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import F32, StoredTensor, TensorType
 
@@ -20,6 +24,7 @@ class Claim:
     type: TensorType
     weight: Weight
     is_multiplied: bool = False
+    is_floats: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -33,7 +38,9 @@ class Weights:
     def __init__(self, tensors: Mapping[str, StoredTensor], matrix_type: Callable[[StoredTensor], TensorType]) -> None:
         self.claims: dict[str, Claim] = {}
         self.prefix = ""
-        self._tensors = tensors
+        self.unused = set(tensors)
+        """The checkpoint's tensors that nothing has asked for."""
+        self._tensors = dict(tensors)
         self._matrix_type = matrix_type
 
     def __truediv__(self, part: str) -> Weights:
@@ -49,7 +56,7 @@ class Weights:
         return f"{self.prefix}.{part}" if self.prefix else part
 
     def matrix(self, *shape: int) -> Weight:
-        """The weight, for products: [outputs, inputs], or [experts, outputs, inputs]."""
+        """The weight, for products: [outputs, inputs], or a stack of those for experts or heads."""
         claim = self._claim("weight", shape, self._matrix_type)
         claim.is_multiplied = True
         return claim.weight
@@ -58,20 +65,70 @@ class Weights:
         """The weight, for looking up rows."""
         return self._claim("weight", (rows, width), self._matrix_type).weight
 
-    def vector(self, part: str, size: int) -> Weight:
-        """A tensor as floats, for elementwise ops."""
-        return self._claim(part, (size,), lambda _: F32).weight
+    def floats(self, part: str, *shape: int) -> Weight:
+        """A tensor as floats, for any op but a product."""
+        claim = self._claim(part, shape, lambda _: F32)
+        claim.is_floats = True
+        return claim.weight
 
-    def _claim(self, part: str, shape: tuple[int, ...], choose_type: Callable[[StoredTensor], TensorType]) -> Claim:
-        name = self.name(part)
-        stored = self._tensors.get(name)
-        if stored is None:
-            raise ModelFileError(f"the model lacks the tensor {name!r}")
-        if stored.shape != shape:
-            raise ModelFileError(f"tensor {name!r} is {list(stored.shape)}, but the metadata calls for {list(shape)}")
+    def optional(self, part: str, *shape: int) -> Weight | None:
+        """As `floats`, if the checkpoint has the tensor."""
+        return self.floats(part, *shape) if part in self else None
+
+    def transposed(self, part: str, rows: int, columns: int) -> Weight:
+        """As `floats`, but a stored [rows, columns] becomes [columns, rows]."""
+        self.add(f"{part}.transposed", recomputed(self.stored(part, rows, columns), (columns, rows), np.transpose))
+        return self.floats(f"{part}.transposed", columns, rows)
+
+    def shape(self, part: str) -> tuple[int, ...]:
+        """For sizes that no key records."""
+        if part not in self:
+            raise ModelFileError(f"the model lacks the tensor {self.name(part)!r}")
+        return self._tensors[self.name(part)].shape
+
+    def stored(self, part: str, *shape: int) -> StoredTensor:
+        """A tensor as the checkpoint has it, to `add` others from. Its axes of size 1 need not match."""
+        found, name = self.shape(part), self.name(part)
+        stored = self._tensors[name]
+        if _long_axes(found) != _long_axes(shape) or shape[-1] % stored.type.block_size:
+            raise ModelFileError(f"tensor {name!r} is {list(found)}, but the metadata calls for {list(shape)}")
         if not supports_type(stored.type.code):
             raise UnsupportedError(f"tensor {name!r} has the type {stored.type}, which is not supported")
+        self.unused.discard(name)
+        return replace(stored, shape=shape)
+
+    def add(self, part: str, tensor: StoredTensor) -> None:
+        """Offers a tensor that was made from others, as if the checkpoint had it."""
+        self._tensors[self.name(part)] = replace(tensor, name=self.name(part))
+
+    def ignore(self) -> None:
+        """Says that the tensors under this prefix are known, and not needed."""
+        self.unused -= {name for name in self.unused if f"{name}.".startswith(f"{self.prefix}.")}
+
+    def _claim(self, part: str, shape: tuple[int, ...], choose_type: Callable[[StoredTensor], TensorType]) -> Claim:
+        stored, name = self.stored(part, *shape), self.name(part)
         if name not in self.claims:
             chosen = choose_type(stored)
             self.claims[name] = Claim(stored, chosen, Weight(chosen.code, shape))
         return self.claims[name]
+
+
+def recomputed(
+    source: StoredTensor,
+    shape: tuple[int, ...],
+    function: Callable[[NDArray[np.float32]], NDArray[Any]],
+    type: TensorType = F32,
+) -> StoredTensor:
+    """A tensor that `function` makes from the values of `source`, of whatever type, once it is loaded."""
+
+    def load() -> NDArray[np.uint8]:
+        backend = Backend(threads=1)
+        values = backend.convert(source.read(), source.type.code, F32.code, source.shape[-1]).view(np.float32)
+        result = np.ascontiguousarray(function(values.reshape(source.shape)), np.float32).view(np.uint8)
+        return backend.convert(result, F32.code, type.code, shape[-1])
+
+    return replace(source, type=type, shape=shape, load=load)
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -56,5 +56,6 @@ def test_logits_have_the_same_bits_however_they_are_computed(tmp_path, monkeypat
     fused = model.context()
     monkeypatch.setattr(runner, "Plan", functools.partial(Plan, fuse=False))
     unfused = model.context()
-    assert unfused._runner._plan.stage_count > fused._runner._plan.stage_count
+    [unfused_program], [fused_program] = (context._runner._programs.values() for context in (unfused, fused))
+    assert unfused_program.plan.stage_count > fused_program.plan.stage_count
     check("unfused", unfused.decode(IDS, logits="all"))

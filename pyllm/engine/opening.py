@@ -1,0 +1,29 @@
+"""From what a user names to a checkpoint."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pyllm import formats, models
+from pyllm.formats import Checkpoint
+
+
+def open_checkpoint(
+    source: str | os.PathLike[str], *, mmap: bool = True, overrides: Mapping[str, Any] | None = None
+) -> Checkpoint:
+    """Finds or downloads a model, and reads its metadata."""
+    path: Path = formats.resolve(source, check=lambda folder: formats.checked_config(folder, _table_for(folder)))
+    if path.is_dir():
+        checkpoint = formats.open_folder(path, _table_for(path), mmap=mmap)
+    else:
+        checkpoint = formats.open_gguf(path, mmap=mmap)
+        checkpoint = dataclasses.replace(checkpoint, tensors=formats.with_stacked_experts(checkpoint.tensors))
+    return dataclasses.replace(
+        checkpoint, metadata=checkpoint.metadata.overridden({} if overrides is None else overrides)
+    )
+
+
+def _table_for(folder: Path) -> formats.HuggingFaceTable:
+    return models.by_model_type(formats.read_config(folder)["model_type"]).table
