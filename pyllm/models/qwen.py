@@ -1,0 +1,97 @@
+"""Qwen2 and Qwen3, dense and with experts."""
+
+from pyllm import nn
+from pyllm.formats import DECODER, flag, full_precision, integer, split, switched_windows, when
+
+STACKED_EXPERTS = {
+    "mlp.gate": full_precision("ffn_gate_inp"),
+    "mlp.experts.*.gate_proj": "ffn_gate_exps",
+    "mlp.experts.*.up_proj": "ffn_up_exps",
+    "mlp.experts.*.down_proj": "ffn_down_exps",
+    # The experts as transformers 5 holds them, and may save them.
+    "mlp.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+}
+_EXPERT_KEYS = {
+    "expert_count": integer("num_local_experts", "num_experts"),
+    "expert_feed_forward_length": integer("moe_intermediate_size"),
+    "expert_weights_norm": flag("norm_topk_prob"),
+}
+_MOE = {"hidden_size": 2048, "num_hidden_layers": 24, "norm_topk_prob": False}
+
+QWEN2 = DECODER.extend(
+    "qwen2",
+    model_types={"qwen2": {}},
+    defaults={"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
+    | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
+    keys={"attention.sliding_window": None, "attention.sliding_window_pattern": None},
+    groups={"windows": switched_windows},
+)
+
+QWEN2_MOE = QWEN2.extend(
+    "qwen2moe",
+    model_types={"qwen2_moe": {}},
+    defaults=_MOE
+    | {"intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16}
+    | {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408},
+    keys=_EXPERT_KEYS,
+    blocks=STACKED_EXPERTS
+    | {f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
+    | {"mlp.shared_expert_gate": full_precision("ffn_gate_inp_shexp")},
+)
+
+QWEN3 = QWEN2.extend(
+    "qwen3",
+    model_types={"qwen3": {"head_dim": 128}},
+    blocks={"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
+)
+
+QWEN3_MOE = QWEN3.extend(
+    "qwen3moe",
+    model_types={"qwen3_moe": {}},
+    defaults=_MOE
+    | {"intermediate_size": 6144, "num_key_value_heads": 4}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    keys=_EXPERT_KEYS | {"attention.sliding_window": when("use_sliding_window", integer("sliding_window"))},
+    groups={"windows": None},
+    blocks=STACKED_EXPERTS,
+)
+
+
+class Qwen2(nn.Decoder):
+    table = QWEN2
+    head_norms = False
+    normalizes_experts = False
+    attention_block = 1
+
+    def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
+        self.rope = nn.Rope(config, weights, interleaved=False)
+        self.windows = config.windows()
+        super().__init__(config, weights)
+
+    def make_mixer(self, weights: nn.Weights, layer: int) -> nn.Layer:
+        window, block = self.windows[layer], self.attention_block
+        return nn.Attention(
+            self.config, weights, layer, self.rope, window=window, block=block, head_norms=self.head_norms
+        )
+
+    def make_feed_forward(self, weights: nn.Weights, layer: int) -> nn.Layer:
+        # Any layer among the experts may be dense, and no key says which.
+        if not self.config.experts or "ffn_up.weight" in weights:
+            return nn.MLP(self.config, weights, self.config.feed_forward_widths[layer])
+        router = nn.Router(self.config, weights, normalize=self.normalizes_experts)
+        return nn.Experts(self.config, weights, layer, router=router)
+
+
+class Qwen2Moe(Qwen2):
+    table = QWEN2_MOE
+
+
+class Qwen3(Qwen2):
+    table = QWEN3
+    head_norms = True
+
+
+class Qwen3Moe(Qwen3):
+    table = QWEN3_MOE
+    normalizes_experts = True
