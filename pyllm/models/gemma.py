@@ -1,0 +1,148 @@
+"""Gemma 2, Gemma 3 and EmbeddingGemma: each branch is normalised on both sides, and most layers have a window."""
+
+from pyllm import nn
+from pyllm.formats import DECODER, Metadata, layered_rope_settings, plus_one
+
+
+def _score_scale(config: Metadata) -> float:
+    if (scalar := config.number("query_pre_attn_scalar")) <= 0:
+        raise config.invalid("query_pre_attn_scalar", "positive")
+    return float(scalar**-0.5)
+
+
+def _false_if_bidirectional(config: Metadata) -> bool | None:
+    return False if config.flag("use_bidirectional_attention", False) else None
+
+
+NORMS = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+
+# What all generations share. A softcap that is off is written as 0, since a missing key would mean the default.
+GEMMA = DECODER.extend(
+    "",
+    model_types={},
+    defaults={"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "tie_word_embeddings": True}
+    | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072},
+    requires={"hidden_act": None, "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"], "is_causal": [True]},
+    keys={"final_logit_softcapping": lambda config: config.number("final_logit_softcapping", 0.0)},
+)
+
+GEMMA2 = GEMMA.extend(
+    "gemma2",
+    model_types={
+        "gemma2": {"vocab_size": 256000, "max_position_embeddings": 8192}
+        | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30}
+    },
+    defaults={"query_pre_attn_scalar": 256, "sliding_window": 4096},
+    requires={"use_bidirectional_attention": [False]},
+    keys={
+        "attention.scale": _score_scale,
+        "attn_logit_softcapping": lambda config: config.number("attn_logit_softcapping", 0.0),
+    },
+    tensors={"norm": plus_one("output_norm")},
+    blocks={name: plus_one(target) for name, target in NORMS.items()},
+)
+
+GEMMA3 = GEMMA2.extend(
+    "gemma3",
+    model_types={"gemma3_text": {}, "gemma3": {}},
+    defaults={"vocab_size": 262208, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+    requires={"use_bidirectional_attention": None},
+    keys={
+        "attn_logit_softcapping": None,
+        "attention.causal": _false_if_bidirectional,
+        "has_output": _false_if_bidirectional,
+    },
+    groups={"rope": layered_rope_settings},
+)
+
+
+class Gemma(nn.Decoder):
+    """What all generations share."""
+
+    final_softcap = 0.0
+
+    def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
+        self.final_softcap = config.not_negative("final_logit_softcapping", self.final_softcap)
+        super().__init__(config, weights)
+
+    def make_block(self, weights: nn.Weights, layer: int) -> nn.AnyBlock:
+        attention = self.make_branch(weights, "attn_norm", self.make_mixer(weights, layer), "post_attention_norm")
+        return nn.Block(weights, attention, self.make_feed_forward_branch(weights, layer))
+
+    def make_feed_forward_branch(self, weights: nn.Weights, layer: int) -> nn.Residual:
+        return self.make_branch(weights, "ffn_norm", self.make_feed_forward(weights, layer), "post_ffw_norm")
+
+    def make_branch(self, weights: nn.Weights, before: str, body: nn.Layer, after: str) -> nn.Residual:
+        return nn.Residual(self.make_norm(weights / before), body, self.make_norm(weights / after))
+
+    def make_feed_forward(self, weights: nn.Weights, layer: int) -> nn.Layer:
+        return nn.MLP(self.config, weights, self.config.feed_forward_widths[layer], activation=nn.ops.gelu)
+
+    def embed(self, tokens: nn.Tensor) -> nn.Tensor:
+        return self.embedding(tokens) * float(self.config.width**0.5)
+
+    def logits(self, hidden: nn.Tensor) -> nn.Tensor:
+        return nn.softcap(super().logits(hidden), self.final_softcap)
+
+
+def _scale(config: nn.Config, layers_of_27b: int) -> float:
+    """Converters drop this setting. It departs from the usual one only in the 27B models, which their depth betrays."""
+    size = config.width / config.heads[0] if config.layers == layers_of_27b else config.key_size
+    return config.positive("attention.scale", size**-0.5)
+
+
+class Gemma2(Gemma):
+    table = GEMMA2
+    final_softcap = 30.0
+
+    def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
+        self.rope = self.sliding_rope = nn.Rope(config, weights, interleaved=False)
+        if base := config.positive("rope.freq_base_swa", 0):
+            self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=base)
+        self.windows = config.windows(4096, period=2)
+        self.scale = _scale(config, layers_of_27b=46)
+        self.softcap = config.not_negative("attn_logit_softcapping", 50)
+        super().__init__(config, weights)
+
+    def make_mixer(self, weights: nn.Weights, layer: int) -> nn.Layer:
+        window = self.windows[layer]
+        rope = self.sliding_rope if window else self.rope
+        return nn.Attention(self.config, weights, layer, rope, scale=self.scale, window=window, softcap=self.softcap)
+
+
+class Gemma3(Gemma):
+    table = GEMMA3
+    causal = True
+
+    def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
+        self.causal = config.keys.flag("attention.causal", self.causal)
+        self.rope = nn.Rope(config, weights, interleaved=False)
+        self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=10000)
+        self.windows = config.windows(period=6)
+        self.scale = _scale(config, layers_of_27b=62)
+        super().__init__(config, weights)
+        if not self.causal:
+            self.output = None
+
+    def make_mixer(self, weights: nn.Weights, layer: int) -> nn.Layer:
+        window, block = self.windows[layer], 1 if self.causal else nn.WHOLE_SEQUENCE
+        rope = self.sliding_rope if window else self.rope
+        if window and not self.causal:
+            window = window // 2 + 1  # Half of it lies on each side.
+        return nn.Attention(
+            self.config, weights, layer, rope, scale=self.scale, window=window, block=block, head_norms=True
+        )
+
+
+class EmbeddingGemma(Gemma3):
+    """Only GGUF has a name for it. Its folder is one of Gemma 3, with "use_bidirectional_attention"."""
+
+    table = GEMMA3.extend("gemma-embedding", model_types={})
+    causal = False
