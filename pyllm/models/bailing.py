@@ -1,13 +1,24 @@
 """BailingMoeV2, which the Ling and Ring 2.0 models are."""
 
 from pyllm import nn
-from pyllm.formats import DECODER, choice, flag, integer, number
+from pyllm.errors import UnsupportedError
+from pyllm.formats import DECODER, Metadata, choice, flag, integer, number
 from pyllm.models.qwen import STACKED_EXPERTS
+
+
+def _refuse_first_version(config: Metadata) -> dict[str, None]:
+    """It has the same "model_type"."""
+    if "BailingMoeForCausalLM" in config.strings("architectures", []):
+        raise UnsupportedError("config.json's 'architectures' names BailingMoe; only BailingMoeV2 is supported")
+    return {}
+
 
 BAILING_MOE2 = DECODER.extend(
     "bailingmoe2",
-    model_types={"bailing_moe": {}},
+    model_types={"bailing_moe": {}, "bailing_moe_v2": {}},
     defaults={"partial_rotary_factor": 0.5, "use_qk_norm": True, "score_function": "sigmoid", "norm_topk_prob": True},
+    requires={"norm_head": [False], "use_sliding_window": [False]},
+    groups={"version": _refuse_first_version},
     keys={
         "attention.sliding_window": None,
         "attention.sliding_window_pattern": None,

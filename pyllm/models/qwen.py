@@ -18,10 +18,12 @@ _EXPERT_KEYS = {
     "expert_weights_norm": flag("norm_topk_prob"),
 }
 _MOE = {"hidden_size": 2048, "num_hidden_layers": 24, "norm_topk_prob": False}
+_QWEN2_VL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
+_QWEN3_VL = {"rope_theta": 5e5, "head_dim": 128, "max_position_embeddings": 128000}
 
 QWEN2 = DECODER.extend(
     "qwen2",
-    model_types={"qwen2": {}},
+    model_types={"qwen2": {}, "qwen2_vl": _QWEN2_VL, "qwen2_5_vl": _QWEN2_VL},
     defaults={"vocab_size": 151936, "intermediate_size": 22016, "max_position_embeddings": 32768}
     | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
     keys={"attention.sliding_window": None, "attention.sliding_window_pattern": None},
@@ -34,6 +36,8 @@ QWEN2_MOE = QWEN2.extend(
     defaults=_MOE
     | {"intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16}
     | {"num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408},
+    # Versions of transformers disagree on which layers would slide.
+    requires={"use_sliding_window": [False]},
     keys=_EXPERT_KEYS,
     blocks=STACKED_EXPERTS
     | {f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
@@ -42,7 +46,7 @@ QWEN2_MOE = QWEN2.extend(
 
 QWEN3 = QWEN2.extend(
     "qwen3",
-    model_types={"qwen3": {"head_dim": 128}},
+    model_types={"qwen3": {"head_dim": 128}, "qwen3_vl": _QWEN3_VL},
     blocks={"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
 )
 
@@ -61,7 +65,6 @@ QWEN3_MOE = QWEN3.extend(
 class Qwen2(nn.Decoder):
     table = QWEN2
     head_norms = False
-    normalizes_experts = False
     attention_block = 1
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
@@ -75,23 +78,29 @@ class Qwen2(nn.Decoder):
             self.config, weights, layer, self.rope, window=window, block=block, head_norms=self.head_norms
         )
 
-    def make_feed_forward(self, weights: nn.Weights, layer: int) -> nn.Layer:
-        # Any layer among the experts may be dense, and no key says which.
-        if not self.config.experts or "ffn_up.weight" in weights:
-            return nn.MLP(self.config, weights, self.config.feed_forward_widths[layer])
-        router = nn.Router(self.config, weights, normalize=self.normalizes_experts)
-        return nn.Experts(self.config, weights, layer, router=router)
-
-
-class Qwen2Moe(Qwen2):
-    table = QWEN2_MOE
-
 
 class Qwen3(Qwen2):
     table = QWEN3
     head_norms = True
 
 
-class Qwen3Moe(Qwen3):
+class Qwen2Moe(Qwen2):
+    table = QWEN2_MOE
+    normalizes_experts = False
+
+    def make_feed_forward(self, weights: nn.Weights, layer: int) -> nn.Layer:
+        # Any layer among the experts may be dense, and no key says which.
+        if "ffn_up.weight" in weights:
+            return nn.MLP(self.config, weights, self.config.feed_forward_widths[layer])
+        router = nn.Router(self.config, weights, normalize=self.normalizes_experts)
+        config, key = self.config, "expert_feed_forward_length"
+        if key not in config.keys:  # Early files leave it out.
+            keys = config.keys.overridden({key: weights.shape("ffn_down_exps.weight")[-1]})
+            config = nn.Config(keys, config.vocabulary_size)
+        return nn.Experts(config, weights, layer, router=router)
+
+
+class Qwen3Moe(Qwen2Moe):
     table = QWEN3_MOE
+    head_norms = True
     normalizes_experts = True
