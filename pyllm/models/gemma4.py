@@ -28,6 +28,8 @@ def _layer_settings(config: Metadata) -> dict[str, Any]:
     slides = layers_of("sliding_attention")(config)
     if slides is None:
         slides = np.arange(1, layers + 1) % 6 > 0
+    if len(slides) != layers:
+        raise config.invalid("layer_types", f"a list of {layers} kinds")
     slides[-1:] = False  # transformers insists on this.
     full_size = of_full_layers("head_dim", "global_head_dim")(config)
     older_key = "num_global_key_value_heads" if config.flag("attention_k_eq_v", False) else "num_key_value_heads"
