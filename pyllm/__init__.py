@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from pyllm import errors
+from pyllm.engine.adapter import Adapter
 from pyllm.engine.context import Context
 from pyllm.engine.load import load
 from pyllm.engine.model import Model
@@ -14,4 +15,16 @@ from pyllm.engine.results import Chunk, Completion, Usage
 from pyllm.errors import Error
 from pyllm.text import Tokenizer
 
-__all__ = ["Activation", "Chunk", "Completion", "Context", "Error", "Model", "Tokenizer", "Usage", "errors", "load"]
+__all__ = [
+    "Activation",
+    "Adapter",
+    "Chunk",
+    "Completion",
+    "Context",
+    "Error",
+    "Model",
+    "Tokenizer",
+    "Usage",
+    "errors",
+    "load",
+]

@@ -1,6 +1,7 @@
 """The options that shape a prompt and its reply."""
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Annotated, Any, TypedDict
 
 from typer import Option
 
+from pyllm import Adapter, Model
 from pyllm.cli.inputs import read_file
 from pyllm.cli.options import pairs
 from pyllm.engine.sampling import GenerateOptions
+from pyllm.errors import ArgumentError
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,46 @@ class Sampling:
             "stop": self.stop or None,
             "ignore_eos": self.ignore_eos,
         }
+
+
+@dataclass(frozen=True)
+class Adapters:
+    """Which LoRA adapters to use."""
+
+    lora: Annotated[
+        list[str] | None, Option(metavar="ADAPTER,...", help="A GGUF adapter, a PEFT folder or org/repo. Repeatable.")
+    ] = None
+    lora_scaled: Annotated[
+        list[str] | None, Option(metavar="ADAPTER:SCALE,...", help="The same, at another scale than 1.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        self._scales()  # A slip should not wait for the model to load.
+
+    def load(self, model: Model) -> list[Adapter]:
+        return [model.load_lora(name, scale) for name, scale in self._scales()]
+
+    def _scales(self) -> list[tuple[str, float]]:
+        found = [(name, 1.0) for name in _items(self.lora)]
+        for item in _items(self.lora_scaled):
+            name, _, text = item.rpartition(":")
+            try:
+                scale = float(text)
+            except ValueError:
+                scale = math.nan
+            if not name or not math.isfinite(scale):
+                raise ArgumentError(f"--lora-scaled takes ADAPTER:SCALE, not {item!r}")
+            found.append((name, scale))
+        return found
+
+
+def _items(values: list[str] | None) -> list[str]:
+    """Commas separate them, unless they are in the name of a file."""
+    items = []
+    for value in values or []:
+        is_whole = any(map(os.path.exists, (value, value.rpartition(":")[0])))
+        items += [value] if is_whole else value.split(",")
+    return items
 
 
 class TemplateOptions(TypedDict):

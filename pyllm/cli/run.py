@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from pyllm.cli import inputs
 from pyllm.cli.chat import Chat
-from pyllm.cli.generation import Sampling, Template
+from pyllm.cli.generation import Adapters, Sampling, Template
 from pyllm.cli.options import Loading, Source
 from pyllm.cli.replies import Replier
 from pyllm.cli.terminal import note
@@ -26,6 +26,7 @@ def run(
     verbose: Annotated[bool, Option("--verbose", "-v", help="Show the prompt's tokens and timings.")] = False,
     template: Template,
     sampling: Sampling,
+    adapters: Adapters,
     loading: Loading,
 ) -> None:
     """Answer a prompt or, without one, chat."""
@@ -45,9 +46,10 @@ def run(
 
     started = time.perf_counter()
     with loading.load(source) as model:
+        options = sampling.options | {"lora": adapters.load(model) or None}
         if verbose:
             note(f"loaded {name} in {time.perf_counter() - started:.2f} s, with a context of {model.n_ctx} tokens")
-        replier = Replier(model, sampling.options, template_options, verbose)
+        replier = Replier(model, options, template_options, verbose)
         if text is None:
             Chat(replier, template.opening).run()
         elif raw:

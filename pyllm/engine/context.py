@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pyllm._graph import WHOLE_SEQUENCE
 from pyllm._runtime import Sequence
 from pyllm.engine import arguments
+from pyllm.engine.adapter import Mix
 from pyllm.engine.arguments import TokensOrEmbeddings
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Observer
@@ -25,12 +26,13 @@ class Context:
     Get one from `Model.context`. It serves one call at a time, and a call that fails changes nothing.
     """
 
-    def __init__(self, network: Network, runner: Runner, observer: Observer | None) -> None:
+    def __init__(self, network: Network, runner: Runner, observer: Observer | None, adapters: Mix = ()) -> None:
         self._runner: Runner | None = runner
         self._settings = runner.settings
         self._sizes = network.config.vocabulary_size, network.input_width
         self._has_logits = network.has_logits
         self._observer = observer
+        self._adapters = adapters
         self._sequences: dict[int, Sequence] = {}
         # Each sequence's tokens, up to the first that was an embedding or that a callback changed.
         self._repeatable: dict[int, list[int]] = {}
@@ -55,7 +57,9 @@ class Context:
             if runner.encoder is None:
                 raise UnsupportedError("the model has no encoder to feed a decoder")
             tokens, extras = self._checked(_number(seq), 0, ids)
-            sequence = runner.after_encoding(Work(Sequence(runner.encoder.cache), tokens, 0, extras), seq)
+            sequence = runner.after_encoding(
+                Work(Sequence(runner.encoder.cache), tokens, 0, extras, self._adapters), seq
+            )
             self._drop(seq)
             self._sequences[seq] = sequence
             self._encoded.add(seq)
@@ -113,7 +117,7 @@ class Context:
             else:
                 fresh = Sequence(runner.cache, sequence)
                 fresh.rewind(0)
-                runner.run([Work(fresh, np.array(tokens[:length], np.int32), 0)])
+                runner.run([Work(fresh, np.array(tokens[:length], np.int32), 0, adapters=self._adapters)])
                 sequence.swap(fresh)
             del tokens[length:]
 
@@ -127,6 +131,7 @@ class Context:
         self._is_closed = True
         if self._lock.acquire(blocking=False):
             self._runner = self._observer = None
+            self._adapters = ()
             self._sequences.clear()
             self._repeatable.clear()
             self._lock.release()
@@ -166,7 +171,8 @@ class Context:
             works = {_number(seq): self._work(runner, seq, ids, wanted) for seq, ids in batch.items()}
             observer = self._observer
             replacements = observer and observer.replacements
-            rows = runner.run(list(works.values()), observer and {work.sequence: seq for seq, work in works.items()})
+            numbers = {work.sequence: seq for seq, work in works.items()} if observer else None
+            rows = runner.run(list(works.values()), numbers)
             is_unchanged = replacements == (observer and observer.replacements)
             results, done = {}, 0
             for seq, work in works.items():
@@ -189,7 +195,7 @@ class Context:
                 "cannot be continued; rewind first"
             )
         tokens, extras = self._checked(seq, len(sequence), ids)
-        return Work(sequence, tokens, len(tokens) if wanted == "all" else int(wanted == "last"), extras)
+        return Work(sequence, tokens, len(tokens) if wanted == "all" else int(wanted == "last"), extras, self._adapters)
 
     def _checked(self, seq: int, length: int, ids: object) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
         tokens, extras = parse_input(ids, *self._sizes)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class StepLoop:
         self._running: dict[Request, Sequence] = {}
         self._capacity = _MOST_RUNNING
         self._latest: tuple[list[int], Sequence] | None = None  # The next turn of a chat starts with these tokens.
+        self._latest_scales: Mapping[int, float] = {}
 
     def stream(self, requests: list[Request], outbox: Outbox) -> Iterator[Chunk]:
         """The chunks of some requests, until all have finished. Leaving early cancels them."""
@@ -51,6 +52,7 @@ class StepLoop:
         finally:
             for request in requests:
                 request.is_over = True
+            self._release_adapters()
 
     def close(self) -> None:
         """Frees the memory, once any running step has ended. Unfinished requests fail."""
@@ -58,6 +60,14 @@ class StepLoop:
             self._runner = None
             if self._stepper is None:
                 self._forget()
+
+    def _release_adapters(self) -> None:
+        """Ended requests stay until the next step, and there may be none."""
+        with self._turn:
+            if self._stepper is None:
+                for request in (*self._running, *self._waiting.copy()):
+                    if request.is_over:
+                        request.adapters = ()
 
     def _forget(self) -> None:
         self._running, self._latest = {}, None
@@ -108,6 +118,7 @@ class StepLoop:
         for request in [request for request in self._running if request.is_over]:
             self._drop_latest()
             self._latest = request.tokens, self._running.pop(request)
+            self._latest_scales = request.scales
             if not request.is_shareable:
                 self._drop_latest()
             self._capacity = min(self._capacity + 1, _MOST_RUNNING)
@@ -131,12 +142,12 @@ class StepLoop:
 
     def _first_sequence(self, runner: Runner, request: Request) -> Sequence:
         if request.source and runner.encoder:
-            return runner.after_encoding(
-                Work(Sequence(runner.encoder.cache), request.source.tokens, 0, request.source.extras)
-            )
+            source, sequence = request.source, Sequence(runner.encoder.cache)
+            return runner.after_encoding(Work(sequence, source.tokens, 0, source.extras, request.adapters))
         tokens, sequence = self._latest or ([], Sequence(runner.cache))
         self._latest = None
-        limit = min(len(sequence), len(request.tokens) - 1) if request.is_shareable else 0
+        is_alike = request.is_shareable and request.scales == self._latest_scales
+        limit = min(len(sequence), len(request.tokens) - 1) if is_alike else 0
         _rewind_at_least(sequence, next((i for i in range(limit) if tokens[i] != request.tokens[i]), limit))
         if request.generated == 0:
             request.cached_tokens = len(sequence)
@@ -154,7 +165,8 @@ class StepLoop:
             rows = slice(start, min(start + room, len(request.prompt.tokens if has_extras else request.tokens)))
             if tokens := request.tokens[rows]:
                 own = {name: values[rows] for name, values in extras.items() if has_extras}
-                works[request] = Work(sequence, np.array(tokens, np.int32), int(rows.stop == len(request.tokens)), own)
+                wanted = int(rows.stop == len(request.tokens))
+                works[request] = Work(sequence, np.array(tokens, np.int32), wanted, own, request.adapters)
                 room -= len(tokens)
         return works
 

@@ -10,7 +10,10 @@ from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllm import formats
 from pyllm.engine import arguments
+from pyllm.engine.adapter import Adapter, Lora, checked_scale, parse_mix, scales_of
+from pyllm.engine.adapter_loader import load_factors
 from pyllm.engine.arguments import TokensOrEmbeddings
 from pyllm.engine.context import Context
 from pyllm.engine.embedder import Embedder, Texts
@@ -51,6 +54,7 @@ class Model:
         self._has_logits = network.has_logits
         self._has_encoder = isinstance(network.architecture, EncoderDecoder)
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+        self._adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
         self._lock = threading.Lock()
 
     @property
@@ -97,6 +101,7 @@ class Model:
     ) -> Completion | list[Completion] | Iterator[Chunk]:
         """Continue a text, token ids or embeddings. A list of prompts runs together, and gives a list."""
         self._require_logits("generate")
+        self._require_own(options.get("lora"))
         is_list = _is_list_of(prompt, str | Sequence | np.ndarray)
         prompts: Any = prompt if is_list else [prompt]
         encoded = [self._encode(each) if isinstance(each, str) else each for each in prompts]
@@ -120,6 +125,7 @@ class Model:
     ) -> Completion | list[Completion] | Iterator[Chunk]:
         """Reply to messages such as `[{"role": "user", "content": "Hi"}]`. A list of conversations gives a list."""
         self._require_logits("chat")
+        self._require_own(options.get("lora"))
         rest: dict[str, Any] = dict(options)
         for name in ("json_schema", "tools"):
             if rest.pop(name, None) not in (None, [], ()):
@@ -155,10 +161,20 @@ class Model:
         """How well each document answers the query, by the model's scoring head. Higher is better."""
         return self._embedder.rerank(query, documents, truncate=truncate)
 
+    def load_lora(self, path: str | os.PathLike[str], scale: float = 1.0) -> Adapter:
+        """Load a LoRA adapter from a .gguf file, a PEFT folder or "org/repo". Calls use it if it is their `lora=`."""
+        scale = checked_scale(scale)
+        network, found = self._open_network(), formats.resolve(path, adapter=True)
+        adapter = Adapter(load_factors(found, network, self._settings, self._backend_name), scale, found)
+        with self._lock:
+            self._open_network()
+            self._adapters.add(adapter)
+        return adapter
+
     def context(
         self,
         *,
-        lora: None = None,
+        lora: Lora = None,
         on_eval: EvalCallback | None = None,
         eval_names: str | Sequence[str] = "*",
         **options: Unpack[ContextOptions],
@@ -167,24 +183,24 @@ class Model:
 
         `on_eval` gets an `Activation` for each tensor whose name matches `eval_names`, and may return new values.
         """
-        if lora is not None:
-            raise UnsupportedError("lora is not supported")
+        self._require_own(lora)
         if arguments.function("on_eval", on_eval) is None and eval_names != "*":
             raise ArgumentError("eval_names would have no effect without on_eval")
         settings = ContextSettings.parse({**self._options, **given(options)}, self._config.context_length)
         if options.get("n_ctx") is not None:
             settings.warn_beyond(self._config.context_length)
         with self._lock:
-            if self._network is None:
-                raise StateError("the model is closed")
-            network, observer = self._network, None if on_eval is None else Observer(eval_names, on_eval)
+            network, adapters = self._open_network(), parse_mix(lora)
+            observer = None if on_eval is None else Observer(eval_names, on_eval)
             runner = Runner.of(network, self._backend_name, settings, logits=network.has_logits, observer=observer)
             if observer:
                 observer.check(runner.names)
-            self._contexts.add(context := Context(network, runner, observer))
+            self._contexts.add(context := Context(network, runner, observer, adapters))
         return context
 
-    def trace(self, ids: TokensOrEmbeddings, names: str | Sequence[str] = "*") -> dict[str, NDArray[np.float32]]:
+    def trace(
+        self, ids: TokensOrEmbeddings, names: str | Sequence[str] = "*", *, lora: Lora = None
+    ) -> dict[str, NDArray[np.float32]]:
         """Run token ids from an empty context, and return the tensors whose names match shell-style patterns.
 
         In a model with an encoder, the ids go to that, and the decoder takes its first step.
@@ -194,7 +210,7 @@ class Model:
         def keep(activation: Activation) -> None:
             parts.setdefault(activation.name, []).append(activation.values)
 
-        with self.context(on_eval=keep, eval_names=names) as context:
+        with self.context(lora=lora, on_eval=keep, eval_names=names) as context:
             if isinstance(architecture := self._network and self._network.architecture, EncoderDecoder):
                 context.encode(ids)
                 ids = [architecture.start_token]
@@ -202,13 +218,15 @@ class Model:
         return {name: np.concatenate(values) for name, values in parts.items()}
 
     def close(self) -> None:
-        """Close the model's contexts, and free its weights once running calls have ended. Closing twice is harmless."""
+        """Close its contexts and adapters, and free its weights once running calls end. Closing twice is harmless."""
         with self._lock:
             self._network = None
         self._generator.close()
         self._embedder.close()
         for context in list(self._contexts):
             context.close()
+        for adapter in list(self._adapters):
+            adapter.close()
 
     def __enter__(self) -> Self:
         return self
@@ -218,6 +236,16 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.architecture} from {os.fspath(self._checkpoint.path)!r}>"
+
+    def _open_network(self) -> Network:
+        if (network := self._network) is None:
+            raise StateError("the model is closed")
+        return network
+
+    def _require_own(self, lora: Lora) -> None:
+        for adapter in scales_of(lora):
+            if adapter not in self._adapters:
+                raise ArgumentError(f"{adapter} belongs to another Model; load it again with this one's load_lora")
 
     def _require_logits(self, call: str) -> None:
         if not self._has_logits:
@@ -239,5 +267,5 @@ def _completions(chunks: Iterator[Chunk], count: int, is_list: bool) -> Completi
 
 def _is_list_of(value: object, kinds: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return value.ndim == 2 and not arguments.is_embeddings(value)
+        return value.ndim == (3 if value.dtype.kind == "f" else 2)
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], kinds)

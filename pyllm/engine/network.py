@@ -8,6 +8,8 @@ from pyllm.engine.options import ContextSettings
 from pyllm.engine.quantization import Quantization
 from pyllm.errors import ArgumentError, ModelFileError
 from pyllm.formats import Checkpoint
+from pyllm.formats.low_rank import Site
+from pyllm.nn.adapters import Adapters, Factors
 from pyllm.nn.head import Head
 
 
@@ -19,6 +21,8 @@ class Entry:
     """Otherwise the output is the last hidden states: those of the encoder, if there is one."""
     embeddings: bool = False
     """Some tokens bring their own, as the inputs "embeddings" and "has_embedding"."""
+    adapters: frozenset[Factors] = frozenset()
+    """Those that its tokens can use. Each has an input of scales, in which 0 leaves a token as it would be without."""
 
 
 @dataclass(frozen=True)
@@ -56,23 +60,36 @@ class Network:
 
     def trace(self, settings: ContextSettings, entry: Entry) -> Trace:
         """Builds a new graph."""
-        architecture = self._build(settings)
+        adapters = Adapters(entry.adapters)
+        try:
+            return self._trace(settings, entry, adapters)
+        finally:
+            # Layers that refer to each other linger, and must not keep an adapter's memory.
+            adapters.members, adapters.batch = [], None
+
+    def sites(self, settings: ContextSettings) -> dict[Site, tuple[int, ...]]:
+        """The layers that an adapter can change, with the shapes of their matrices."""
+        self._trace(settings, Entry(self.has_logits), adapters := Adapters())
+        return adapters.sites
+
+    def _trace(self, settings: ContextSettings, entry: Entry, adapters: Adapters) -> Trace:
+        architecture = self._build(settings, self.weights.adapted(adapters))
         encoder = None
         if isinstance(architecture, nn.EncoderDecoder):
-            batch = nn.Batch()
+            batch = adapters.batch = nn.Batch()
             encoder = Trace(batch, _wanted(architecture.encode(self._embedded(architecture, batch, entry), batch)))
             if not entry.logits:
                 return encoder
-        batch = nn.Batch()
+        batch = adapters.batch = nn.Batch()
         hidden = _wanted(architecture.forward(self._embedded(architecture, batch, entry), batch))
         return Trace(batch, architecture.logits(hidden).named("logits") if entry.logits else hidden, encoder)
 
-    def _build(self, settings: ContextSettings) -> nn.Architecture:
+    def _build(self, settings: ContextSettings, weights: nn.Weights) -> nn.Architecture:
         keys = self._keys.overridden(dict(settings.rope.values()))
         has_factor = "rope.scaling.factor" in keys or "rope.scale_linear" in keys
         if "rope_scaling" in settings.rope and settings.rope["rope_scaling"][1] != "none" and not has_factor:
             raise ArgumentError("rope_scaling would have no effect without rope_scale")
-        architecture = self._family(nn.Config(keys, self.config.vocabulary_size, settings.n_ctx), self.weights)
+        architecture = self._family(nn.Config(keys, self.config.vocabulary_size, settings.n_ctx), weights)
         unused = keys.unused_overrides()
         for name, (key, _) in settings.rope.items():
             if f"{self.checkpoint.architecture}.{key}" in unused:

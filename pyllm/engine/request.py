@@ -1,5 +1,6 @@
 """One completion in progress: what it has generated, and when it ends."""
 
+import dataclasses
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -43,12 +44,15 @@ class Request:
         self.prompt = prompt
         self.source = source
         """What an encoder reads. The prompt is then the decoder's start token."""
+        self.adapters = settings.adapters
+        self.scales = {factors.number: scale for factors, scale in settings.adapters}
+        """Tells its choice of adapters from any other, without keeping them in memory."""
         self.cached_tokens = 0
         self.is_over = False
         """Finished, failed or cancelled. Any thread may set this."""
         self._prompt_length = len(self.tokens)
         self._limit = min(n_ctx, len(self.tokens) + settings.max_tokens)
-        self._settings = settings
+        self._settings = dataclasses.replace(settings, adapters=())  # So that only `adapters` keeps them.
         self._seed = settings.choose_seed()
         self._end_ids = frozenset() if settings.ignore_eos else end_ids
         self._text = text
@@ -62,7 +66,7 @@ class Request:
 
     @property
     def is_shareable(self) -> bool:
-        """Whether its tokens say all about its sequence, so that another request can take that over."""
+        """Whether its tokens and `scales` say all about its sequence, so that another request can take that over."""
         return not self.prompt.extras and self.source is None
 
     def start(self) -> None:

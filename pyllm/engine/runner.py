@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +18,9 @@ from pyllm.engine.observer import Observer
 from pyllm.engine.options import ContextSettings
 from pyllm.engine.work import Work, batches, output_rows
 from pyllm.errors import OutOfMemoryError
+from pyllm.nn.adapters import Factors
+
+_MOST_VARIANTS = 8
 
 
 class _Program:
@@ -45,8 +50,52 @@ class _Program:
         self._size = size
 
     def _extra(self, work: Work, name: str) -> NDArray[Any]:
-        blank = self._blank_rows[name]
-        return work.extras[name] if name in work.extras else np.broadcast_to(blank, (len(work.tokens), *blank.shape))
+        if name in work.extras:
+            return work.extras[name]
+        blank, scale = self._blank_rows[name], next((scale for each, scale in work.adapters if each.input == name), 0)
+        return np.full((len(work.tokens), *blank.shape), scale, blank.dtype)
+
+
+@dataclasses.dataclass
+class _Variant:
+    program: _Program
+    embeddings: bool
+    adapters: frozenset[weakref.ref[Factors]]
+    last_use: int = 0
+
+
+class _Variants:
+    """The programs last used for work that brings embeddings or adapters. Each goes when any of its adapters does."""
+
+    def __init__(self) -> None:
+        self._kept: dict[int, _Variant] = {}
+        self._clock = itertools.count()
+
+    def get(self, entry: Entry, make: Callable[[Entry], _Program]) -> _Program:
+        """A program that serves `entry`. Idle adapters change only the time, and a few cost less than a new plan."""
+        needed = frozenset(map(weakref.ref, entry.adapters))
+        fitting = [
+            variant
+            for variant in self._kept.copy().values()  # Any thread can drop an adapter.
+            if variant.embeddings == entry.embeddings and needed <= variant.adapters
+            if len(variant.adapters) <= 2 * len(needed)
+        ]
+        chosen = min(fitting, key=lambda variant: len(variant.adapters)) if fitting else self._add(entry, make(entry))
+        chosen.last_use = next(self._clock)
+        return chosen.program
+
+    def _add(self, entry: Entry, program: _Program) -> _Variant:
+        if len(kept := self._kept.copy()) >= _MOST_VARIANTS:
+            self._kept.pop(min(kept, key=lambda key: kept[key].last_use), None)
+        key, owner = next(self._clock), weakref.ref(self)
+
+        def drop(_: object) -> None:
+            if variants := owner():
+                variants._kept.pop(key, None)
+
+        adapters = frozenset(weakref.ref(factors, drop) for factors in entry.adapters)
+        variant = self._kept[key] = _Variant(program, entry.embeddings, adapters)
+        return variant
 
 
 class Runner:
@@ -67,10 +116,11 @@ class Runner:
         self.output_width: int = first.output.shape[-1]
         self.block = first.batch.graph.block
         self.cache = Cache(first.batch.graph, settings.kv_type.code, settings.cache_bytes)
-        self._programs = {entry: _Program(first, backend, settings.batch_size, observer)}
-        self.encoder = first.encoder and Runner(
-            trace, dataclasses.replace(entry, logits=False), backend, settings, observer
-        )
+        self._plain = _Program(first, backend, settings.batch_size, observer)
+        self._variants = _Variants()
+        self.encoder: Runner | None = None
+        if first.encoder:
+            self.encoder = Runner(trace, dataclasses.replace(entry, logits=False), backend, settings, observer)
 
     @staticmethod
     def of(
@@ -122,11 +172,13 @@ class Runner:
         return sequence
 
     def _program_for(self, batch: list[Work]) -> _Program:
-        entry = self._entry
-        if any("embeddings" in work.extras for work in batch):
-            entry = dataclasses.replace(entry, embeddings=True)
-        if entry not in self._programs:
-            self._programs[entry] = _Program(
-                self._trace(entry), self._backend, self.settings.batch_size, self._observer
-            )
-        return self._programs[entry]
+        for work in batch:
+            if work.extras or work.adapters:
+                embeddings = any("embeddings" in each.extras for each in batch)
+                adapters = frozenset(factors for each in batch for factors, _ in each.adapters)
+                if embeddings or adapters:
+                    return self._variants.get(Entry(self._entry.logits, embeddings, adapters), self._make_program)
+        return self._plain
+
+    def _make_program(self, entry: Entry) -> _Program:
+        return _Program(self._trace(entry), self._backend, self.settings.batch_size, self._observer)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from pyllm.engine import arguments
+from pyllm.engine.adapter import Lora, Mix, parse_mix
 from pyllm.errors import ArgumentError
 from pyllm.formats import Metadata
 
@@ -21,6 +22,7 @@ class GenerateOptions(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    lora: Lora
 
 
 class ChatOptions(GenerateOptions, total=False):
@@ -70,6 +72,7 @@ class GenerateSettings:
     seed: int | None
     stop: str | Sequence[str]
     ignore_eos: bool
+    adapters: Mix = ()
 
     @staticmethod
     def parse(options: Mapping[str, Any], recommended: Mapping[str, float]) -> "GenerateSettings":
@@ -91,6 +94,7 @@ class GenerateSettings:
             seed=arguments.integer("seed", values["seed"], 0, 2**64 - 1) if "seed" in values else None,
             stop=values.get("stop", ()),
             ignore_eos=arguments.flag("ignore_eos", values.get("ignore_eos", False)),
+            adapters=parse_mix(values.get("lora")),
         )
 
     def choose_seed(self) -> int:

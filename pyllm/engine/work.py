@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from pyllm._runtime import Sequence
 from pyllm.engine import arguments
+from pyllm.engine.adapter import Mix
+from pyllm.errors import ArgumentError
 
 
 class Work(NamedTuple):
@@ -21,6 +23,7 @@ class Work(NamedTuple):
     wanted: int
     extras: Mapping[str, NDArray[Any]] = MappingProxyType({})
     """Other inputs of the graph, by name, with a row for each token."""
+    adapters: Mix = ()
 
     def split(self, count: int) -> tuple[Work, Work]:
         """The first `count` tokens, and the rest."""
@@ -36,6 +39,10 @@ class Work(NamedTuple):
 def parse_input(value: object, vocabulary_size: int, width: int) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
     """The tokens and the extras for token ids, or for embeddings in their place. Those count as token 0."""
     if not arguments.is_embeddings(value):
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
+            raise ArgumentError(
+                f"token ids must be integers, and embeddings [tokens, {width}], not floats of {list(value.shape)}"
+            )
         return arguments.token_ids(value, vocabulary_size), {}
     rows = arguments.embeddings(value, width)
     return np.zeros(len(rows), np.int32), {"embeddings": rows, "has_embedding": np.ones((len(rows), 1), np.float32)}

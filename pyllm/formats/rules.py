@@ -2,6 +2,7 @@
 
 A rule's first arguments say what becomes of its results: each gets a name, goes through another rule, or is dropped.
 So rules compose by nesting, and the outermost acts first: `transposed(alternating("ffn_gate", "ffn_up"))`.
+The rules that only move elements serve adapters too: they move those of a `LowRank` within its factors.
 """
 
 import itertools
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from pyllm.errors import UnsupportedError
 from pyllm.formats.checkpoint import StoredTensor
+from pyllm.formats.low_rank import LowRank
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.tensor_types import F32
 from pyllm.formats.transforms import misshapen, widened
@@ -107,6 +109,8 @@ def transposed(target: Target) -> Rule:
     def rule(tensor: StoredTensor, settings: Metadata) -> dict[str, StoredTensor]:
         if len(tensor.shape) < 2:
             return applied(target, tensor, settings)
+        if factors := LowRank.of(tensor):
+            return applied(target, factors.transposed().as_tensor(tensor.name), settings)
         *stack, rows, columns = tensor.shape
         result = _moved(tensor, (*stack, columns, rows), lambda data: data.swapaxes(-1, -2), within_rows=True)
         return applied(target, result, settings)
@@ -192,6 +196,8 @@ def _parted(targets: Sequence[Target], cuts: Callable[[StoredTensor, int, Metada
 
 
 def _taken(tensor: StoredTensor, axis: int, index: slice | NDArray[np.intp], count: int) -> StoredTensor:
+    if len(tensor.shape) > 1 and (factors := LowRank.of(tensor)):
+        return factors.taken(axis, index).as_tensor(tensor.name)
     shape = (*tensor.shape[:axis], count, *tensor.shape[axis + 1 :])
     selection = (*[slice(None)] * axis, index)
     return _moved(tensor, shape, lambda data: data[selection], within_rows=axis == len(shape) - 1)

@@ -136,6 +136,17 @@ class HuggingFaceTable:
                 converted[name] = replace(widened(result) if is_small else result, name=name)
         return converted
 
+    def convert_one(
+        self, name: str, tensor: StoredTensor, settings: Metadata
+    ) -> tuple[dict[str, StoredTensor], int | None]:
+        """What becomes of one tensor, which is nothing if the table does not list it, and its place in its stack.
+
+        A member of a stack is converted as a stack of one.
+        """
+        target, prefix, suffix, stack, position = self._route(name) or _Route(None, "", "")
+        results = applied(target, replace(tensor, shape=(1, *tensor.shape)) if stack else tensor, settings)
+        return {prefix + stem + suffix: result for stem, result in results.items()}, position if stack else None
+
     def _local(self, name: str) -> str:
         roots = sorted([self.root] if isinstance(self.root, str) else self.root, key=len, reverse=True)
         return re.sub(f"^({'|'.join(map(re.escape, roots))})*", "", name)

@@ -1,6 +1,6 @@
-"""Blocks with one matrix. Each names its result after that matrix, for eval callbacks."""
+"""Blocks with one matrix. Each adds the terms of any adapters, and names its result for eval callbacks."""
 
-from pyllm._graph import Tensor, expert_matmul, gather, matmul
+from pyllm._graph import Tensor, Weight, expert_matmul, gather, matmul
 from pyllm.nn.weights import Weights
 
 
@@ -10,9 +10,10 @@ class Embedding:
     def __init__(self, weights: Weights, rows: int, width: int) -> None:
         self.name = weights.prefix
         self.table = weights.table(rows, width)
+        self._adapters = weights.adapters
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return gather(self.table, ids).named(self.name)
+        return self._adapters.after_lookup(self.name, self.table, ids, gather(self.table, ids)).named(self.name)
 
 
 class Linear:
@@ -30,10 +31,12 @@ class Linear:
         has_scale = "scale" in weights and weights.shape("scale") == (1,)  # A longer one is a family's own.
         self.scale = weights.floats("scale", 1) if has_scale else None
         self.bias = weights.optional("bias", *stack, outputs)
+        self._adapters = weights.adapters
 
     def __call__(self, x: Tensor) -> Tensor:
         y = matmul(self.matrix, x)
         y = y * self.scale if self.scale else y
+        y = self._adapters.after_product(self.name, self.matrix, x, y)
         return (y + self.bias if self.bias else y).named(self.name)
 
 
@@ -45,8 +48,13 @@ class ExpertLinear:
         self.matrices = weights.matrix(experts, outputs, inputs)
         self.scales = weights.optional("scale", experts, 1)
         self.biases = weights.optional("bias", experts, outputs)
+        self._adapters = weights.adapters
 
     def __call__(self, x: Tensor, choices: Tensor) -> Tensor:
-        y = expert_matmul(self.matrices, x, choices)
+        def product(matrices: Weight, rows: Tensor) -> Tensor:
+            return expert_matmul(matrices, rows, choices)
+
+        y = product(self.matrices, x)
         y = y * gather(self.scales, choices) if self.scales else y
+        y = self._adapters.after_product(self.name, self.matrices, x, y, product)
         return (y + gather(self.biases, choices) if self.biases else y).named(self.name)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pyllm._graph import Backend, Weight, supports_type
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import F32, StoredTensor, TensorType
+from pyllm.nn.adapters import Adapters
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Weights:
     """A checkpoint's tensors under a prefix: `weights / "blk.0" / "attn_q"` holds "blk.0.attn_q.weight"."""
 
     def __init__(self, tensors: Mapping[str, StoredTensor], matrix_type: Callable[[StoredTensor], TensorType]) -> None:
+        self.adapters = Adapters()
         self.claims: dict[str, Claim] = {}
         self.prefix = ""
         self.unused = set(tensors)
@@ -50,6 +52,12 @@ class Weights:
 
     def __contains__(self, part: str) -> bool:
         return self.name(part) in self._tensors
+
+    def adapted(self, adapters: Adapters) -> Weights:
+        """The same weights, for layers that add the terms of these adapters."""
+        scope = copy.copy(self)
+        scope.adapters = adapters
+        return scope
 
     def name(self, part: str) -> str:
         """The full name of something under this prefix."""

@@ -1,0 +1,99 @@
+"""LoRA within a graph: layers add the terms of some adapters, at scales that are given for each token."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllm._graph import OUTPUTS, TOKENS, Backend, Tensor, Weight, gather, matmul, select_outputs
+from pyllm.errors import ModelFileError
+from pyllm.formats import BF16, F16, F32, TensorType
+from pyllm.formats.low_rank import LowRank, Site
+from pyllm.nn.batch import Batch
+
+_numbers = itertools.count()
+
+
+class _Term(NamedTuple):
+    down: Weight
+    up: Weight
+    scale: float
+
+
+class Factors:
+    """One adapter's weights, in memory of their own."""
+
+    def __init__(self, changes: Mapping[Site, LowRank], backend: Backend) -> None:
+        self.number = next(_numbers)
+        self.input = f"adapter.{self.number}"
+        """The name of the graph's input that holds its scale for each token."""
+        self.terms: dict[Site, _Term] = {}
+        for site, change in changes.items():
+            pair = (change.left, change.right.T) if site.is_lookup else (change.right, change.left)
+            # These would spoil the tokens that do not use the adapter, too.
+            if not all(np.isfinite(factor).all() for factor in pair) or abs(change.scale) > np.finfo(np.float32).max:
+                raise ModelFileError(f"the adapter holds a NaN or an infinity for {site.name!r}")
+            down, up = (_packed(factor, backend) for factor in pair)
+            self.terms[site] = _Term(down, up, change.scale)
+
+
+class Adapters:
+    """Those of the graph that is being built, in `batch`. The layers of one architecture share this.
+
+    A token at scale 0 keeps its exact bits. What goes into an adapter is scaled, so nothing can overflow for that
+    token. Its term is then +0, which is subtracted, since adding it would turn -0 into +0.
+    """
+
+    def __init__(self, members: Iterable[Factors] = ()) -> None:
+        # A token's terms are summed in one order, whichever other adapters the graph has.
+        self.members = sorted(members, key=lambda factors: factors.number)
+        self.batch: Batch | None = None
+        self.sites: dict[Site, tuple[int, ...]] = {}
+        """The layers that have offered themselves so far, with the shapes of their matrices."""
+
+    def after_product(
+        self, name: str, matrix: Weight, x: Tensor, y: Tensor, product: Callable[[Weight, Tensor], Tensor] = matmul
+    ) -> Tensor:
+        """`y`, which came of multiplying `x` by a layer's matrix, with the terms for that layer."""
+        for term, scales in self._terms(Site(name), matrix, x):
+            y = y - product(term.up, product(term.down, x * scales))
+        return y
+
+    def after_lookup(self, name: str, table: Weight, ids: Tensor, y: Tensor) -> Tensor:
+        """The same, for the rows of a table."""
+        for term, scales in self._terms(Site(name, is_lookup=True), table, y):
+            y = y - matmul(term.up, gather(term.down, ids) * scales)
+        return y
+
+    def _terms(self, site: Site, matrix: Weight, like: Tensor) -> list[tuple[_Term, Tensor]]:
+        """Each with its negated scales, shaped to multiply `like`."""
+        rows, *inner = like.shape
+        if self.batch is None or rows not in (TOKENS, OUTPUTS):  # Such rows belong to no request.
+            return []
+        self.sites[site] = matrix.shape
+        terms = []
+        for factors in self.members:
+            if term := factors.terms.get(site):
+                scales = self.batch.input(factors.input, 1)
+                scales = select_outputs(scales) if rows == OUTPUTS else scales
+                terms.append((term, (scales * -term.scale).reshape(rows, *[1] * len(inner))))
+        return terms
+
+
+def _packed(values: NDArray[np.float32], backend: Backend) -> Weight:
+    element, data = _narrowed(np.ascontiguousarray(values))
+    weight = Weight(element.code, values.shape)
+    weight.pack(backend, data.view(np.uint8))
+    return weight
+
+
+def _narrowed(values: NDArray[np.float32]) -> tuple[TensorType, NDArray[Any]]:
+    """In 16 bits, if that loses nothing."""
+    bits = values.view(np.uint32)
+    if not (bits & 0xFFFF).any():
+        return BF16, (bits >> 16).astype(np.uint16)
+    with np.errstate(over="ignore"):
+        halves = values.astype(np.float16)
+    return (F16, halves) if np.array_equal(halves, values) else (F32, values)
