@@ -140,8 +140,11 @@ static pyllm_status infer_product(pyllm_tensor *node, int weight_rank) {
 
 static pyllm_status infer_matmul(pyllm_tensor *node) {
     const pyllm_layout *weight = input(node, 0), *x = input(node, 1);
-    bool is_per_head = weight->rank == 3 && x->rank == 2 && x->shape[0] == weight->shape[0];
-    return infer_product(node, is_per_head ? 3 : 2);
+    if (weight->rank != 3)
+        return infer_product(node, 2);
+    EXPECT(x->rank == 2 && x->shape[0] == weight->shape[0], "a weight of %s does not fit the heads of %s", TEXT(weight),
+           TEXT(x));
+    return infer_product(node, 3);
 }
 
 static pyllm_status infer_expert_matmul(pyllm_tensor *node) {
@@ -162,10 +165,12 @@ static pyllm_status infer_moe_route(pyllm_tensor *node) {
     if (node->inputs[1])
         EXPECT(is_floats(input(node, 1), PYLLM_ROWS_NONE, 1) && input(node, 1)->shape[0] == experts,
                "a bias of %s does not fit %s", TEXT(input(node, 1)), TEXT(logits));
+    EXPECT(options->groups >= 0 && options->groups_used <= larger(options->groups, 1), "cannot use %d of %d groups",
+           options->groups_used, options->groups);
     if (options->groups > 1) {
         int64_t size = experts / options->groups;
-        EXPECT(experts % options->groups == 0 && options->groups_used >= 1 && options->groups_used <= options->groups &&
-                   options->group_terms >= 1 && options->group_terms <= size,
+        EXPECT(experts % options->groups == 0 && options->groups_used >= 1 && options->group_terms >= 1 &&
+                   options->group_terms <= size,
                "cannot use %d of %d groups of %" PRId64 " experts in all, each scored by its best %d",
                options->groups_used, options->groups, experts, options->group_terms);
         experts = size * options->groups_used;

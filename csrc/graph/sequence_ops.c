@@ -80,7 +80,7 @@ pyllm_status infer_ssm_scan(pyllm_tensor *node) {
     EXPECT(is_floats(rates, PYLLM_ROWS_NONE, 2), "the rates must be F32 [size, channels], not %s", TEXT(rates));
     for (int index = 0; index < 5; index++) {
         const pyllm_layout *x = input(node, index);
-        EXPECT(x == rates || (is_floats(x, PYLLM_ROWS_TOKENS, 1) && x->shape[0] == rates->shape[index < 2]),
+        EXPECT(index == 2 || (is_floats(x, PYLLM_ROWS_TOKENS, 1) && x->shape[0] == rates->shape[index < 2]),
                "input %d of %s does not fit rates of %s", index, TEXT(x), TEXT(rates));
     }
     node->layout = *input(node, 0);
