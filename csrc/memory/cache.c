@@ -1,6 +1,8 @@
 #include "memory/cache.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/status.h"
 
@@ -52,16 +54,48 @@ bool pyllm_cache_forgets(const pyllm_cache *cache) {
     return forgets;
 }
 
+static void push(struct page **list, struct page *page) {
+    page->next_free = *list;
+    *list = page;
+}
+
+static struct page *pop(struct page **list) {
+    struct page *page = *list;
+    if (page)
+        *list = page->next_free;
+    return page;
+}
+
+/* Gives a free page's memory back to the system, and keeps its addresses. */
+static void discard(pyllm_cache *cache, struct page *page) {
+    size_t bytes = page_bytes(cache, page->pool), unit = sysconf(_SC_PAGESIZE), head = -(uintptr_t)page->data % unit;
+    if (bytes > head)
+        madvise(page->data + head, (bytes - head) / unit * unit, MADV_DONTNEED);
+    push(&cache->discarded_pages[page->pool], page);
+    cache->held_bytes -= bytes;
+}
+
+/* One pool cannot use the free pages of another, so those make way rather than be held on top of the limit. */
+static struct page *grow_pool(pyllm_cache *cache, int pool) {
+    size_t bytes = page_bytes(cache, pool);
+    for (int other = 0; other <= STATE_POOL; other++)
+        while (cache->held_bytes + bytes > cache->max_bytes && cache->free_pages[other])
+            discard(cache, pop(&cache->free_pages[other]));
+    struct page *page = pop(&cache->discarded_pages[pool]);
+    if (!page && (!(page = arena_allocate(&cache->page_records, sizeof *page)) ||
+                  !(page->data = arena_allocate(&cache->page_data, bytes))))
+        return NULL;
+    cache->held_bytes += bytes;
+    return page;
+}
+
 pyllm_status take_page(pyllm_cache *cache, int pool, struct page **result) {
     size_t bytes = page_bytes(cache, pool);
     if (cache->used_bytes + bytes > cache->max_bytes)
         return FAIL(PYLLM_CACHE_FULL, "the cache is full: cache_bytes is %zu, %zu are in use, and a %s takes %zu",
                     cache->max_bytes, cache->used_bytes, pool == STATE_POOL ? "state" : "page", bytes);
-    struct page *page = cache->free_pages[pool];
-    if (page)
-        cache->free_pages[pool] = page->next_free;
-    else if (!(page = arena_allocate(&cache->page_records, sizeof *page)) ||
-             !(page->data = arena_allocate(&cache->page_data, bytes)))
+    struct page *page = pop(&cache->free_pages[pool]);
+    if (!page && !(page = grow_pool(cache, pool)))
         return FAIL_NO_MEMORY("a page of the cache");
     page->pool = pool;
     page->references = 1;
@@ -79,7 +113,6 @@ struct page *share_page(struct page *page) {
 void release_page(pyllm_cache *cache, struct page *page) {
     if (!page || --page->references > 0)
         return;
-    page->next_free = cache->free_pages[page->pool];
-    cache->free_pages[page->pool] = page;
+    push(&cache->free_pages[page->pool], page);
     cache->used_bytes -= page_bytes(cache, page->pool);
 }

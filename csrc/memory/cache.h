@@ -15,8 +15,8 @@ struct page {
 struct pyllm_cache {
     pyllm_type type;
     struct memory_layout layout;
-    size_t used_bytes, max_bytes;
-    struct page *free_pages[STATE_POOL + 1];
+    size_t used_bytes, held_bytes, max_bytes; /* free pages are held too, until they are discarded */
+    struct page *free_pages[STATE_POOL + 1], *discarded_pages[STATE_POOL + 1];
     const float *empty_state; /* zeros */
     struct arena page_data, page_records;
 };

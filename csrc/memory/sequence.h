@@ -14,7 +14,8 @@ struct pyllm_sequence {
     int32_t length;
     struct page_table tables[MAX_POOLS];
     struct page *state, *next_state; /* a step reads one, and writes all of the other */
-    /* These, and the pages that the latest step left behind a window, stay until the next: so it can be taken back. */
+    /* These, and the pages that the latest step left behind a window, stay so that it can be taken back. The next
+     * step makes room by letting go of them, even if it then fails. */
     struct page *previous_state;
     int32_t previous_length;
     pyllm_sequence *source;
