@@ -19,6 +19,7 @@ HALF_OFFSETS = {
     Type.Q4_K: [0, 2],
     Type.Q5_K: [0, 2],
     Type.Q6_K: [208],
+    Type.MXFP4: [],  # its first byte is an exponent
 }
 FLOAT_TYPES = [Type.F32, Type.F16, Type.BF16]
 QUANTIZED_TYPES = list(HALF_OFFSETS)
@@ -31,6 +32,10 @@ def each_of(types):
 
 def block_size(kind):
     return GGML_QUANT_SIZES[kind][0]
+
+
+def factor_count(kind):
+    return len(HALF_OFFSETS[kind]) or 1
 
 
 class Matrix:
@@ -55,10 +60,12 @@ class Matrix:
 
 
 def from_blocks(kind, blocks, halves):
-    """`blocks` is [..., blocks, bytes], and `halves` gives the 16-bit floats to write into them."""
-    offsets = HALF_OFFSETS[kind]
-    halves = np.broadcast_to(halves, (*blocks.shape[:-1], len(offsets))).astype(np.float16, order="C")
-    blocks[..., [offset + byte for offset in offsets for byte in (0, 1)]] = halves.view(np.uint8)
+    """`blocks` is [..., blocks, bytes], and `halves` gives the 16-bit floats to write into them, or their exponents."""
+    halves = np.broadcast_to(halves, (*blocks.shape[:-1], factor_count(kind))).astype(np.float16, order="C")
+    if kind == Type.MXFP4:
+        blocks[..., :1] = np.frexp(halves)[1] + 127
+    else:
+        blocks[..., [offset + byte for offset in HALF_OFFSETS[kind] for byte in (0, 1)]] = halves.view(np.uint8)
     return Matrix(kind, blocks.reshape(*blocks.shape[:-2], -1))
 
 
@@ -67,6 +74,8 @@ def random_matrix(random, kind, *shape):
         return Matrix(kind, quants.quantize(random.standard_normal(shape, np.float32), kind).view(np.uint8))
     size, block_bytes = GGML_QUANT_SIZES[kind]
     grid = (*shape[:-1], shape[-1] // size)
-    halves_shape = (*grid, len(HALF_OFFSETS[kind]))
+    halves_shape = (*grid, factor_count(kind))
     halves = random.uniform(0.5, 1, halves_shape) * random.choice([-1, 1], halves_shape) / size
+    if kind == Type.MXFP4:
+        halves *= random.choice([0.5, 1, 2], halves_shape)
     return from_blocks(kind, random.integers(0, 256, (*grid, block_bytes), np.uint8), halves)

@@ -23,6 +23,8 @@ def given():
         x=graph.input((TOKENS, 6)),
         heads=graph.input((TOKENS, 4, 6)),
         scalars=graph.input((TOKENS,)),
+        huge=graph.input((TOKENS, 1, 2**28)),
+        table=graph.constant(np.ones((2, 6))),
         ids=graph.input((TOKENS, 2), integer=True),
         kept=graph.input((OUTPUTS, 6)),
     )
@@ -30,6 +32,24 @@ def given():
 
 def attention(queries, keys, values=None, scale=1.0, window=0):
     return ops.attention(queries, keys, keys if values is None else values, scale=scale, window=window)
+
+
+def attend(given, **options):
+    """To another graph's memory, so that this one gains no layer."""
+    return ops.attend(given.heads, source_memory(), scale=1.0, **options)
+
+
+def source_memory(size=6, **options):
+    return ops.remember(Graph().input((TOKENS, 2, size)), value_size=1, **options)
+
+
+def ssm_scan(given, **changes):
+    usual = {"x": given.x, "step": given.x, "rates": np.ones((2, 6)), "write": given.x[:, :2], "read": given.x[:, :2]}
+    return ops.ssm_scan(**usual | changes)
+
+
+def linear_attention(given, **changes):
+    return ops.linear_attention(**dict.fromkeys(["queries", "keys", "values", "decay"], given.heads) | changes)
 
 
 def plan(given, output, max_tokens=4, observed=()):
@@ -50,8 +70,13 @@ GRAPH_ERRORS = [
     ("expected a tensor", lambda given: given.x + "text"),
     *(
         (f"{op}: needs F32", lambda given, op=op: getattr(ops, op)(given.ids))
-        for op in ("exp", "sigmoid", "tanh", "relu", "silu", "gelu", "softmax")
+        for op in ("exp", "log", "floor", "sigmoid", "softplus", "tanh", "relu", "silu", "gelu", "gelu_erf", "softmax")
     ),
+    ("minimum: needs F32", lambda given: ops.minimum(given.ids, 0)),
+    ("maximum: .* do not broadcast", lambda given: ops.maximum(given.x, given.heads)),
+    ("to_float: needs I32", lambda given: ops.to_float(given.x)),
+    (r"group_norm: needs F32 \[tokens, groups, size\]", lambda given: ops.group_norm(given.x, 0)),
+    ("group_norm: epsilon", lambda given: ops.group_norm(given.heads, -1)),
     ("softmax: .* no fixed axis", lambda given: ops.softmax(given.scalars)),
     ("rms_norm: epsilon", lambda given: ops.rms_norm(given.x, -1)),
     ("layer_norm: epsilon", lambda given: ops.layer_norm(given.x, np.nan)),
@@ -83,10 +108,71 @@ GRAPH_ERRORS = [
     ("attention: keys and values", lambda given: attention(given.heads, given.heads, given.heads[:, :2])),
     ("attention: the scale", lambda given: attention(given.heads, given.heads, scale=np.inf)),
     ("attention: the window", lambda given: attention(given.heads, given.heads, window=-1)),
+    ("attention: the block cannot be -1", lambda given: ops.remember(given.heads, given.heads, block=-1)),
+    ("attention: needs either values", lambda given: ops.remember(given.heads)),
+    ("attention: needs either values", lambda given: ops.remember(given.heads, value_size=7)),
+    ("attention: needs either values", lambda given: ops.remember(given.heads, given.heads, value_size=6)),
+    ("attention: the keys and values are too large", lambda given: ops.remember(*[given.huge.swap_axes(1, 2)] * 2)),
+    ("attention: .* is not remembered", lambda given: ops.attend(given.heads, given.heads, scale=1)),
+    ("attention: the inputs must be tensors of one graph", lambda given: attention(source_memory(), given.heads)),
+    *(
+        ("attention: the softcap", lambda given, softcap=softcap: attend(given, softcap=softcap))
+        for softcap in (-1, 1e-40, np.inf, np.nan)
+    ),
+    ("attention: sinks of", lambda given: attend(given, sinks=np.ones(2))),
+    ("attention: sinks of", lambda given: attend(given, sinks=given.x[:, :4])),
+    *(
+        ("attention: the bias must be", lambda given, shape=shape: attend(given, bias=np.ones(shape)))
+        for shape in [(4,), (2, 3), (4, 1), (4, 4)]
+    ),
+    ("attention: another graph's keys", lambda given: ops.attend(given.heads, source_memory(window=9), scale=1)),
+    (
+        "attention: another graph's keys",
+        lambda given: ops.attend(given.heads, source_memory(block=ops.WHOLE_SEQUENCE), scale=1),
+    ),
+    (
+        "attention: a graph can attend to only one other",
+        lambda given: (
+            attend(given),
+            ops.attend(given.huge[..., :17].broadcast_to(TOKENS, 2, 17), source_memory(17), scale=1),
+        ),
+    ),
+    ("neighbours: needs F32", lambda given: ops.neighbours(given.ids, 1)),
+    ("neighbours: needs F32", lambda given: ops.neighbours(given.kept, 1)),
+    ("neighbours: .* room for one more axis", lambda given: ops.neighbours(given.heads[:, None, None], 1)),
+    ("neighbours: cannot take -1 rows before", lambda given: ops.neighbours(given.x, -1)),
+    ("neighbours: .* and -1 after", lambda given: ops.neighbours(given.x, 1, -1)),
+    ("neighbours: the shape has more than", lambda given: ops.neighbours(given.x, 2**31 - 1, 2**31 - 1)),
+    ("ssm_scan: the rates must be", lambda given: ssm_scan(given, rates=given.heads)),
+    ("ssm_scan: input 0", lambda given: ssm_scan(given, x=given.kept)),
+    ("ssm_scan: input 0", lambda given: ssm_scan(given, x=given.table, rates=given.table)),
+    ("ssm_scan: input 1", lambda given: ssm_scan(given, step=given.x[:, :2])),
+    ("ssm_scan: input 3", lambda given: ssm_scan(given, write=given.x)),
+    ("ssm_scan: input 4", lambda given: ssm_scan(given, read=given.ids)),
+    ("linear_attention: queries and keys", lambda given: linear_attention(given, keys=given.heads[:, :2])),
+    ("linear_attention: queries and keys", lambda given: linear_attention(given, queries=given.heads[..., :2])),
+    ("linear_attention: values of", lambda given: linear_attention(given, values=given.heads[:, :2])),
+    ("linear_attention: the decay", lambda given: linear_attention(given, decay=given.heads[..., :2])),
+    ("linear_attention: the decay", lambda given: linear_attention(given, decay=given.heads[:, :1])),
+    ("linear_attention: the rate", lambda given: linear_attention(given, rate=given.x)),
+    ("the recurrent state is too large", lambda given: ops.linear_attention(*[given.huge] * 4)),
+    ("matmul: a weight of .* does not fit", lambda given: ops.matmul(np.ones((3, 5, 6)), given.heads)),
+    ("matmul: a weight of .* does not fit", lambda given: ops.matmul(np.ones((6, 5, 6)), given.x)),
+    ("matmul: a weight of .* does not fit", lambda given: ops.matmul(np.ones((4, 5, 7)), given.heads)),
     ("matmul: a weight of .* does not fit", lambda given: ops.matmul(np.ones((6, 5)), given.x)),
     ("matmul: the first input must be a weight", lambda given: ops.matmul(given.heads, given.x)),
     ("moe_route: cannot use 7 of 6", lambda given: ops.moe_route(given.x, 7)),
     ("moe_route: cannot use 0 of 6", lambda given: ops.moe_route(given.x, 0)),
+    ("moe_route: a bias of", lambda given: ops.moe_route(given.x, 1, bias=np.ones(5))),
+    ("moe_route: a bias of", lambda given: ops.moe_route(given.x, 1, bias=given.x)),
+    ("moe_route: cannot use 1 of 4 groups", lambda given: ops.moe_route(given.x, 1, groups=4, group_terms=1)),
+    ("moe_route: cannot use 1 of -2 groups", lambda given: ops.moe_route(given.x, 1, groups=-2)),
+    ("moe_route: cannot use 2 of 1 groups", lambda given: ops.moe_route(given.x, 1, groups_used=2)),
+    ("moe_route: cannot use 3 of 2 groups", lambda given: ops.moe_route(given.x, 1, groups=2, groups_used=3)),
+    ("moe_route: cannot use 0 of 2 groups", lambda given: ops.moe_route(given.x, 1, groups=2, groups_used=0)),
+    ("moe_route: .* its best 4", lambda given: ops.moe_route(given.x, 1, groups=2, group_terms=4)),
+    ("moe_route: .* its best 0", lambda given: ops.moe_route(given.x, 1, groups=2, group_terms=0)),
+    ("moe_route: cannot use 4 of 3 experts", lambda given: ops.moe_route(given.x, 4, groups=2)),
     ("expert_matmul: choices", lambda given: ops.expert_matmul(np.ones((2, 3, 6)), given.heads, given.ids)),
     ("expert_matmul: choices", lambda given: ops.expert_matmul(np.ones((2, 3, 6)), given.kept, given.ids)),
     ("named: two tensors", lambda given: given.x.named("twice").named("twice")),
@@ -106,7 +192,15 @@ GRAPH_ERRORS = [
 def test_graph_errors(given, message, action):
     with pytest.raises(ArgumentError, match=f"^{message}"):
         action(given)
-    assert Cache(given.graph, Type.F16, 0).bytes_for(1) == 0, "a refused attention must add no layer"
+    assert Cache(given.graph, Type.F16, 0).bytes_for(1) == 0, "a refused op must add no layer or state"
+    assert given.graph.block == 1
+
+
+def test_the_number_of_different_windows_is_limited(given):
+    for window in [*range(8), 7]:
+        ops.remember(given.heads, given.heads, window=window)
+    with pytest.raises(UnsupportedError, match="at most 8 different windows"):
+        ops.remember(given.heads, given.heads, window=8)
 
 
 @pytest.mark.parametrize("convert", [int, bool, range, operator.index])
@@ -166,6 +260,19 @@ def test_batch_errors(message, action):
         action(program.plan.run, *sequences)
     assert (*map(len, sequences), program.cache.used_bytes) == (0, 0, 0)
     assert (program.step(sequences, [1, 3], [X]) == 1).all()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: attention(x, x, window=2),
+        lambda x: attention(x, x) + ops.neighbours(x, 1)[:, 0],
+        lambda x: ops.group_norm(attention(x, x), 0),
+    ],
+)
+def test_a_cache_fits_only_the_same_windows_states_and_blocks(other):
+    with pytest.raises(ArgumentError, match="made for another graph"):
+        Program("reference", other, X).append(Program("reference", lambda x: attention(x, x), X).new_sequence(), 0, 1)
 
 
 def test_token_counts_of_a_narrow_type_do_not_wrap():

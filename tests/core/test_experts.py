@@ -34,13 +34,50 @@ def test_routing(name, experts):
     logits[3, 1::2], logits[4, ::3], logits[5], logits[6] = -np.inf, np.nan, np.nan, -np.inf
     for used in {1, min(2, experts), min(8, experts), min(17, experts), experts}:
         for sigmoid, normalize in (False, False), (False, True), (True, False), (True, True):
-            options = {"used": used, "sigmoid": sigmoid, "normalize": normalize}
-            choices, weights = define(lambda ops, x, options=options: ops.moe_route(x, **options), logits)
-            actual = evaluate(name, functools.partial(ops.moe_route, **options), logits)
-            assert_within(actual[0], choices, 0, options)
-            # An exponential is within 2.5 epsilons, and a weight is the ratio of one to a sum of others.
-            # Tied terms all round one way in that sum: half an epsilon each at worst, in 4 lanes or more.
-            assert_within(actual[1], weights, (5 + experts / 8) * EPSILON * weights, options)
+            check_route(name, logits, used=used, sigmoid=sigmoid, normalize=normalize)
+
+
+@each_backend
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize(
+    ("experts", "groups", "groups_used", "group_terms"),
+    [(7, 1, 1, 1), (6, 6, 2, 1), (6, 2, 2, 3), (34, 2, 1, 17), (160, 8, 3, 1), (256, 8, 4, 2), (384, 1, 1, 2)],
+)
+def test_routing_with_a_bias_and_groups(name, sigmoid, experts, groups, groups_used, group_terms):
+    random, size = np.random.default_rng(experts), experts // groups
+    logits = np.round(64 * normal(random, 30, experts)) / 64
+    logits[0], logits[1], logits[2] = 0, np.sign(logits[1]), np.resize(logits[2, :size], experts)  # ties
+    logits[3, 1::2], logits[4, ::3], logits[5], logits[6, :size] = -np.inf, np.nan, np.nan, np.nan
+    options = {"sigmoid": sigmoid, "groups": groups, "groups_used": groups_used, "group_terms": group_terms}
+    # Negative scores must still beat those of the groups that lost.
+    for bias in None, normal(random, experts) / 8, np.resize(normal(random, size), experts) - 3:
+        for used in 1, min(8, size * groups_used), size * groups_used:
+            check_route(name, logits, used=used, bias=bias, normalize=used % 2 == 0, **options)
+
+
+@each_backend
+def test_the_bias_and_the_groups_choose_but_do_not_weigh(name):
+    shares = np.float32([[0.9, 0.1, 0.6, 0.5, 0.4, 0.3]])
+
+    def route(**options):
+        function = functools.partial(ops.moe_route, used=2, sigmoid=True, **options)
+        choices, weights = evaluate(name, function, np.log(shares / (1 - shares)))
+        assert_within(weights, shares[0, choices], 4 * EPSILON)
+        return choices[0].tolist()
+
+    assert route() == [0, 2]
+    assert route(groups=3, group_terms=1) == [0, 1]
+    assert route(groups=3, group_terms=2) == [2, 3]
+    assert route(groups=3, bias=np.float32([0, 0, 0, 0, 0, 0.5])) == [5, 4]
+
+
+def check_route(name, logits, **options):
+    choices, weights = define(lambda ops, x: ops.moe_route(x, **options), logits)
+    actual = evaluate(name, functools.partial(ops.moe_route, **options), logits)
+    assert_within(actual[0], choices, 0, options)
+    # An exponential is within 2.5 epsilons, and a weight is the ratio of one to a sum of others.
+    # Tied terms all round one way in that sum: half an epsilon each at worst, in 4 lanes or more.
+    assert_within(actual[1], weights, (5 + logits.shape[1] / 8) * EPSILON * weights, options)
 
 
 def check(stack, x, choices):

@@ -16,6 +16,7 @@ from tests.core.matrices import (
     Matrix,
     block_size,
     each_of,
+    factor_count,
     from_blocks,
     random_matrix,
 )
@@ -36,8 +37,20 @@ def test_the_tests_cover_every_supported_type():
 def test_random_blocks_decode_to_the_same_values(kind):
     random = np.random.default_rng(1)
     blocks = random.integers(0, 256, (301, 3, GGML_QUANT_SIZES[kind][1]), np.uint8)
-    matrix = from_blocks(kind, blocks, random.choice(FINITE_HALVES, (301, 3, len(HALF_OFFSETS[kind]))))
+    matrix = from_blocks(kind, blocks, random.choice(FINITE_HALVES, (301, 3, factor_count(kind))))
     assert_within(convert(matrix, Type.F32).view(np.float32), matrix.values, 0)
+
+
+@each_backend
+def test_every_mxfp4_code_with_every_exponent(name):
+    # The last four exponents, of weights beyond 1e37, count as not finite.
+    blocks = np.empty((256, 17), np.uint8)
+    blocks[:, 0], blocks[:, 1:] = range(256), np.arange(16) + 16 * np.arange(16)[::-1]
+    assert get_backend(name).find_non_finite_row(blocks, Type.MXFP4, 32) == 252
+    matrix = Matrix(Type.MXFP4, blocks[:252])
+    assert_within(convert(matrix, Type.F32).view(np.float32), matrix.values, 0)
+    matrix = Matrix(Type.MXFP4, blocks[:244])  # a product sums 8-bit activations before it scales them
+    assert_within(evaluate(name, ops.matmul, matrix, 127 * np.eye(32, dtype=np.float32)), 127 * matrix.values.T, 0)
 
 
 @each_backend
@@ -116,7 +129,9 @@ def test_the_first_non_finite_row_is_found(kind, poison):
     assert backend.find_non_finite_row(matrix.data, kind, 768) is None
     poison_kind = Type.F16 if kind in QUANTIZED_TYPES else kind
     poison_bytes = quants.quantize(np.float32([poison]), poison_kind).view(np.uint8)
+    if kind == Type.MXFP4:
+        poison_bytes = [0xFF]
     for row, block in (100, -1), (57, 1), (56, -1), (0, 0):
-        offset = HALF_OFFSETS.get(kind, [0])[block and -1]
+        offset = (HALF_OFFSETS.get(kind) or [0])[block and -1]
         matrix.data[row].reshape(-1, GGML_QUANT_SIZES[kind][1])[block, offset:][: len(poison_bytes)] = poison_bytes
         assert backend.find_non_finite_row(matrix.data, kind, 768) == row

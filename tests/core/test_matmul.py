@@ -5,17 +5,19 @@ import pytest
 from gguf import GGML_QUANT_SIZES
 
 from pyllm import _graph as ops
+from tests.core.definitions import define
 from tests.core.harness import (
     INSTRUCTION_SETS,
     Program,
     assert_same_bits,
     assert_within,
+    each_backend,
     each_instruction_set,
     evaluate,
     normal,
     product_bound,
 )
-from tests.core.matrices import QUANTIZED_TYPES, TYPES, block_size, each_of, from_blocks, random_matrix
+from tests.core.matrices import QUANTIZED_TYPES, TYPES, Matrix, block_size, each_of, from_blocks, random_matrix
 
 TOKEN_COUNTS = [*range(1, 19), 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 95, 97, 127, 128, 129, 193, 256, 257]
 
@@ -86,6 +88,19 @@ def test_thread_counts_give_the_same_bits(name, kind):
 def test_several_vectors_in_a_row(kind):
     random = np.random.default_rng(6)
     check(random_matrix(random, kind, 19, 256), normal(random, 7, 2, 3, 256), "vectors")
+
+
+@each_backend
+@each_of(TYPES)
+def test_a_matrix_for_each_head(name, kind):
+    random, columns = np.random.default_rng(9), max(37, 2 * block_size(kind))
+    for tokens, heads, rows in (1, 1, 1), (1, 128, 3), (5, 3, 35), (131, 2, 17):
+        stack, x = random_matrix(random, kind, heads, rows, columns), normal(random, tokens, heads, columns)
+        actual = evaluate(name, ops.matmul, stack, x)
+        (expected,) = define(lambda ops, *operands: ops.matmul(*operands), stack, x)
+        assert_within(actual, expected, product_bound(stack.values, x), heads)
+        assert_same_bits(Program(name, ops.matmul, stack, x, packed=False, threads=3).run_in_chunks([1, 99]), actual)
+        assert_same_bits(evaluate(name, ops.matmul, Matrix(kind, stack.data[-1]), x[:, -1]), actual[:, -1])
 
 
 @each_of(QUANTIZED_TYPES)

@@ -25,6 +25,8 @@ from tests.core.harness import (
 
 SIZES = [1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 129, 257]
 TOKENS, OUTPUT_ROWS = 5, [4, 0, 2, 2]
+CAUSAL_CASES = {label: case for label, case in CASES.items() if not case.sees_ahead}
+ACROSS_ROWS = "rope|attention|select|positions|neighbours|scan|group_norm"
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 
 
@@ -87,7 +89,7 @@ def test_threads_fusion_and_packing_change_no_bits(name, case):
         assert_same_bits(evaluate(name, *arguments, output_rows=OUTPUT_ROWS, **options), expected, options)
 
 
-@each_case
+@pytest.mark.parametrize("case", CAUSAL_CASES.values(), ids=CAUSAL_CASES.keys())
 @each_backend
 def test_chunks_change_no_bits(name, case):
     arguments = case.arguments(19, max(sizes_for(case)[:10]))
@@ -100,6 +102,19 @@ def test_chunks_change_no_bits(name, case):
 
 @each_case
 @each_backend
+def test_other_sequences_change_no_bits(name, case):
+    program = Program(name, case.on_tensors, *case.arguments(19, max(sizes_for(case)[:10])), threads=2)
+    assert program.graph.block == (ops.WHOLE_SEQUENCE if case.sees_ahead else 1)
+    apart = [
+        program.append(program.new_sequence(), start, stop, output_rows=range(stop - start))
+        for start, stop in [(0, 7), (7, 8), (8, 19)]
+    ]
+    expected = [np.concatenate(parts) for parts in zip(*apart, strict=True)]
+    assert_same_bits(program.run([7, 1, 11], output_rows=range(19)), expected)
+
+
+@each_case
+@each_backend
 def test_no_sequences(name, case):
     program = Program(name, case.on_tensors, *case.arguments(TOKENS, 2), threads=2)
     expected = program.run(output_rows=OUTPUT_ROWS)
@@ -108,7 +123,7 @@ def test_no_sequences(name, case):
 
 
 @each_backend
-@pytest.mark.parametrize("label", [label for label in CASES if not re.search("rope|attention|select", label)])
+@pytest.mark.parametrize("label", [label for label in CASES if not re.search(ACROSS_ROWS, label)])
 def test_ops_on_some_output_rows_or_on_none(name, label):
     def function(*operands):
         return CASES[label].on_tensors(*(ops.select_outputs(x) if isinstance(x, ops.Tensor) else x for x in operands))
@@ -119,19 +134,70 @@ def test_ops_on_some_output_rows_or_on_none(name, label):
         assert_same_bits(program.run(output_rows=rows), [result[rows] for result in whole], rows)
 
 
+# The roundings that each may be off by, and an error that is allowed besides. Kernels flush results near the smallest
+# normal float. GELU's 1 + tanh cancels far below 0, also in doubles, and the normal distribution is within 1e-7.
+FUNCTIONS = {
+    "exp": (3, 2e-38),
+    "log": (3, 0),
+    "floor": (0, 0),
+    "sigmoid": (4, 2e-38),
+    "softplus": (5, 2e-38),
+    "tanh": (6, 0),
+    "relu": (0, 0),
+    "silu": (4, 2e-36),
+    "gelu": (4, 2e-8),
+    "gelu_erf": (4, 3e-7),
+}
+
+
 @each_backend
-@pytest.mark.parametrize(
-    ("op", "roundings", "floor"),
-    # Kernels flush results near the smallest normal float. GELU's 1 + tanh cancels far below 0, also in doubles.
-    [("exp", 3, 2e-38), ("sigmoid", 4, 2e-38), ("tanh", 6, 0), ("relu", 0, 0), ("silu", 4, 2e-36), ("gelu", 4, 2e-8)],
-)
-def test_activations_over_their_whole_range(name, op, roundings, floor):
-    magnitudes = np.concatenate([np.linspace(0, 110, 20_001), np.geomspace(1e-44, 3e38, 5000), [np.inf, np.nan]])
+@pytest.mark.parametrize("op", FUNCTIONS)
+def test_functions_over_their_whole_range(name, op):
+    roundings, floor = FUNCTIONS[op]
+    edges = np.float32([*2.0 ** np.arange(-149, 128), *range(1, 9), 0.5**0.5, 2**0.5, np.finfo(np.float32).max])
+    edges = [*edges, *np.nextafter(edges, 0), *np.nextafter(edges[:-1], np.inf), np.inf, np.nan]
+    magnitudes = np.concatenate([np.linspace(0, 110, 20_001), np.geomspace(1e-44, 3e38, 5000), edges])
     x = np.float32([magnitudes, -magnitudes])
     with np.errstate(over="ignore"):
         expected = define(lambda ops, x: getattr(ops, op)(x), x)[0].astype(np.float32)
     bound = roundings * EPSILON * np.abs(np.nan_to_num(expected)) + floor
     assert_within(evaluate(name, getattr(ops, op), x), expected, bound)
+
+
+@each_backend
+@pytest.mark.parametrize("op", ["minimum", "maximum"])
+def test_extremes_of_every_pair_of_special_values(name, op):
+    magnitudes = np.float32([0, 1e-45, 3e-45, 1.2e-38, 1, 3e38, np.inf, np.nan])
+    values = np.concatenate([magnitudes, -magnitudes, [2]], dtype=np.float32)
+    column, rows = values[:, None], np.tile(values, (len(values), 1))
+    for a, b in (rows, rows.T), (rows, column), (column, rows):
+        assert_within(evaluate(name, getattr(ops, op), a, b), getattr(np, op)(a, b), 0)
+
+
+@each_backend
+def test_integers_round_to_the_nearest_float(name):
+    edges = [0, 1, 2**24 - 1, 2**24 + 1, 2**24 + 3, 2**31 - 1]
+    x = np.int32([[*edges, *np.negative(edges), -(2**31), *np.random.default_rng(1).integers(-(2**31), 2**31, 99)]])
+    assert_same_bits(evaluate(name, ops.to_float, x), x.astype(np.float32))
+
+
+@each_backend
+def test_positions_go_on_from_each_sequence(name):
+    program = Program(name, lambda x: x.graph.positions(), np.zeros(300, np.float32))
+    first, second = program.new_sequence(), program.new_sequence()
+    program.append(second, 0, 300)
+    second.rewind(257)
+    assert program.step([second, first], [2, 3], [program.inputs[0][:5]]).tolist() == [257, 258, 0, 1, 2]
+
+
+@each_backend
+def test_group_norm_of_long_zero_shifted_and_nan_groups(name):
+    x = normal(np.random.default_rng(4), 150, 4, 21) * np.float32([[1], [0], [1], [1]])
+    x[:, 2] += 1000
+    x[77, 3, 20] = np.nan
+    (expected,) = define(lambda ops, x: ops.group_norm(x, 2.0**-17), x)
+    actual = evaluate(name, lambda x: ops.group_norm(x, 2.0**-17), x, threads=3)
+    assert_within(actual, expected, 2 * EPSILON * (np.abs(expected) + np.float32([[1], [0], [1000], [1]])))
 
 
 @each_backend
@@ -192,5 +258,6 @@ def test_every_op_has_a_case(monkeypatch):
     assert not unused
 
     header = (Path(__file__).parents[2] / "csrc/include/pyllm.h").read_text()
-    indirect = {"input", "weight", "view", "cache_write", "round", "add", "subtract", "multiply", "divide", "count"}
+    indirect = {"input", "positions", "weight", "view", "cache_write", "round", "count"}
+    indirect |= {"add", "subtract", "multiply", "divide"}
     assert {op.lower() for op in re.findall(r"PYLLM_OP_(\w+)", header)} - offered == indirect

@@ -16,7 +16,7 @@ enum { MOST_BLOCKS = 16 };
 struct run {
     pyllm_backend *backend;
     bool pack;
-    int tokens, chunk;
+    int tokens;
     pyllm_graph *graph;
     uint64_t random;
     float *inputs[MOST_BLOCKS];
@@ -30,6 +30,8 @@ struct test {
     pyllm_op op;
     pyllm_type type; /* of the weight or the cache */
     int tokens, sizes[4];
+    pyllm_memory_options memory; /* with a value size, the keys are latent */
+    bool with_options;           /* of an op that has optional inputs */
 };
 
 static uint32_t draw(struct run *run) { return (run->random = run->random * 6364136223846793005u + 1) >> 32; }
@@ -56,8 +58,12 @@ static void fill_block(struct run *run, pyllm_type type, char *block) {
                          half_from_float(draw_float(run))};
     if (type == PYLLM_F32)
         memcpy(block, &value, sizeof value);
+    else if (type == PYLLM_MXFP4)
+        block[0] = 122 + draw(run) % 4;
+    else if (format.lone_bytes || is_float(type))
+        memcpy(block + lone_offset(format), halves, sizeof *halves);
     else
-        memcpy(block + (format.has_half ? half_offset(format) : 0), halves, format.has_half || is_float(type) ? 2 : 4);
+        memcpy(block, halves, sizeof halves);
 }
 
 static pyllm_tensor *weight(struct run *run, pyllm_type type, int rank, const int64_t *shape) {
@@ -76,23 +82,41 @@ static pyllm_tensor *weight(struct run *run, pyllm_type type, int rank, const in
     return result;
 }
 
-static pyllm_tensor *apply(pyllm_op op, pyllm_tensor *a, pyllm_tensor *b, pyllm_tensor *c, pyllm_op_options options) {
+static pyllm_tensor *apply_all(pyllm_op op, pyllm_tensor *const *inputs, int count, pyllm_op_options options) {
     pyllm_tensor *result;
-    MUST(pyllm_apply(op, (pyllm_tensor *[]){a, b, c}, 1 + !!b + !!c, &options, &result));
+    MUST(pyllm_apply(op, inputs, count, &options, &result));
     return result;
+}
+
+static pyllm_tensor *apply(pyllm_op op, pyllm_tensor *a, pyllm_tensor *b, pyllm_tensor *c, pyllm_op_options options) {
+    return apply_all(op, (pyllm_tensor *[]){a, b, c}, 1 + !!b + !!c, options);
 }
 
 static const pyllm_op_options none = {0};
 
+/* F32 weights that are read as arrays, and so cannot be packed. There are no rows for a vector. */
+static pyllm_tensor *table(struct run *run, int rows, int columns) {
+    pyllm_tensor *result = weight(run, PYLLM_F32, 1, (int64_t[]){(rows ? rows : 1) * columns});
+    if (rows)
+        MUST(pyllm_reshape(result, 2, (int64_t[]){rows, columns}, &result));
+    return result;
+}
+
+static pyllm_tensor *fraction(pyllm_tensor *x) { return apply(PYLLM_OP_SIGMOID, x, NULL, NULL, none); }
+
+/* With a third size, there is a matrix for each of that many heads. */
 static pyllm_tensor *product(struct run *run, const struct test *test) {
-    pyllm_tensor *matrix = weight(run, test->type, 2, (int64_t[]){test->sizes[0], test->sizes[1]});
-    return apply(PYLLM_OP_MATMUL, matrix, input(run, 0, test->sizes[1], 1), NULL, none);
+    int heads = test->sizes[2];
+    const int64_t shape[] = {heads, test->sizes[0], test->sizes[1]};
+    pyllm_tensor *matrix = weight(run, test->type, heads ? 3 : 2, shape + !heads);
+    return apply(PYLLM_OP_MATMUL, matrix, input(run, heads, test->sizes[1], 1), NULL, none);
 }
 
 static pyllm_tensor *experts(struct run *run, const struct test *test) {
-    int count = test->sizes[0], used = test->sizes[1];
-    pyllm_op_options options = {.route = {used, test->sizes[2], !test->sizes[2]}};
-    pyllm_tensor *route = apply(PYLLM_OP_MOE_ROUTE, input(run, 0, count, 3), NULL, NULL, options), *choices, *shares;
+    int count = test->sizes[0], used = test->sizes[1], groups = test->sizes[3];
+    pyllm_op_options options = {.route = {used, test->sizes[2], !test->sizes[2], groups, groups / 2, 2}};
+    pyllm_tensor *bias = test->with_options ? table(run, 0, count) : NULL, *choices, *shares;
+    pyllm_tensor *route = apply(PYLLM_OP_MOE_ROUTE, input(run, 0, count, 3), bias, NULL, options);
     MUST(pyllm_slice(route, 0, 0, 1, 1, &choices));
     MUST(pyllm_reshape(choices, 1, (int64_t[]){used}, &choices));
     MUST(pyllm_reinterpret(choices, PYLLM_I32, &choices));
@@ -106,30 +130,68 @@ static pyllm_tensor *experts(struct run *run, const struct test *test) {
 static pyllm_tensor *attention(struct run *run, const struct test *test) {
     int heads = test->sizes[0], key_heads = test->sizes[1], size = test->sizes[2];
     pyllm_tensor *queries = input(run, heads, size, 3), *keys = input(run, key_heads, size, 3), *result;
-    pyllm_attention_options options = {0.3f, test->sizes[3]};
-    MUST(pyllm_attention(queries, keys, input(run, key_heads, size + 3, 1), &options, &result));
+    pyllm_tensor *values = test->memory.value_size ? NULL : input(run, key_heads, size + 3, 1), *memory;
+    pyllm_tensor *sinks = test->with_options ? table(run, 0, heads) : NULL;
+    pyllm_tensor *bias = test->with_options ? table(run, heads, 2 * test->sizes[3] + 1) : NULL;
+    MUST(pyllm_remember(keys, values, &test->memory, &memory));
+    MUST(pyllm_attend(queries, memory, sinks, bias, &(pyllm_score_options){0.3f, 4 * test->with_options}, &result));
     return result;
 }
 
+static pyllm_tensor *neighbours(struct run *run, const struct test *test) {
+    pyllm_op_options options = {.neighbours = {test->sizes[0], test->sizes[1]}};
+    return apply(PYLLM_OP_NEIGHBOURS, input(run, 3, 7, 1), NULL, NULL, options);
+}
+
+static pyllm_tensor *ssm_scan(struct run *run, const struct test *test) {
+    int size = test->sizes[0], channels = test->sizes[1];
+    pyllm_tensor *inputs[5] = {input(run, 0, channels, 1)}, *rates = table(run, size, channels);
+    inputs[1] = fraction(input(run, 0, channels, 3));
+    inputs[2] = apply(PYLLM_OP_LOG, fraction(rates), NULL, NULL, none);
+    inputs[3] = input(run, 0, size, 1);
+    inputs[4] = input(run, 0, size, 1);
+    return apply_all(PYLLM_OP_SSM_SCAN, inputs, 5, none);
+}
+
+static pyllm_tensor *linear_attention(struct run *run, const struct test *test) {
+    int key_size = test->sizes[0], value_size = test->sizes[1], decays = test->sizes[2] ? key_size : 1;
+    pyllm_tensor *inputs[5] = {input(run, 2, key_size, 1)};
+    inputs[1] = input(run, 2, key_size, 0.3f);
+    inputs[2] = input(run, 4, value_size, 1);
+    inputs[3] = fraction(input(run, 4, decays, 3));
+    inputs[4] = fraction(input(run, 0, 4, 3));
+    pyllm_op_options options = {.read_first = test->sizes[3]};
+    return apply_all(PYLLM_OP_LINEAR_ATTENTION, inputs, 4 + test->with_options, options);
+}
+
+static pyllm_tensor *positions(struct run *run, UNUSED const struct test *test) {
+    pyllm_tensor *result;
+    MUST(pyllm_positions(run->graph, &result));
+    return apply(PYLLM_OP_TO_FLOAT, result, NULL, NULL, none);
+}
+
 static pyllm_tensor *rope(struct run *run, const struct test *test) {
-    pyllm_tensor *frequencies = weight(run, PYLLM_F32, 1, (int64_t[]){test->sizes[0]});
-    pyllm_tensor *table = apply(PYLLM_OP_ROPE_TABLE, frequencies, NULL, NULL, (pyllm_op_options){.magnitude = 1.1f});
-    return apply(PYLLM_OP_ROPE, input(run, 3, 39, 1), table, NULL, (pyllm_op_options){.interleaved = test->sizes[1]});
+    pyllm_tensor *frequencies = table(run, 0, test->sizes[0]);
+    pyllm_tensor *turns = apply(PYLLM_OP_ROPE_TABLE, frequencies, NULL, NULL, (pyllm_op_options){.magnitude = 1.1f});
+    return apply(PYLLM_OP_ROPE, input(run, 3, 39, 1), turns, NULL, (pyllm_op_options){.interleaved = test->sizes[1]});
 }
 
 /* Any other op, on a strided view. */
 static pyllm_tensor *simple(struct run *run, const struct test *test) {
     pyllm_tensor *x = input(run, 3, 2 * test->sizes[0], 9);
     MUST(pyllm_slice(x, 1, 1, 2 * test->sizes[0], 2, &x));
-    bool takes_two = test->op == PYLLM_OP_CONCAT || (test->op >= PYLLM_OP_ADD && test->op <= PYLLM_OP_DIVIDE);
+    if (test->op == PYLLM_OP_LOG)
+        x = apply(PYLLM_OP_MULTIPLY, x, x, NULL, none);
+    bool takes_two = test->op == PYLLM_OP_CONCAT || (test->op >= PYLLM_OP_ADD && test->op <= PYLLM_OP_MAXIMUM);
     return apply(test->op, x, takes_two ? input(run, 1, test->sizes[0], 9) : NULL, NULL, none);
 }
 
-/* Returns all rows of the result, computed `chunk` tokens at a time. */
+/* Returns all rows of the result, computed `chunk` tokens, or blocks of them, at a time. */
 static float *compute(const struct test *test, pyllm_backend *backend, bool pack, int chunk, int *count) {
-    struct run run = {backend, pack, test->tokens, chunk, .random = 1};
+    struct run run = {backend, pack, test->tokens, .random = 1};
     MUST(pyllm_graph_create(&run.graph));
     pyllm_tensor *result = test->build(&run, test);
+    chunk = smaller(run.tokens, (int64_t)chunk * pyllm_graph_block(run.graph));
     int width = 1;
     for (int axis = 0; axis < pyllm_tensor_layout(result)->rank; axis++)
         width *= pyllm_tensor_layout(result)->shape[axis];
@@ -193,6 +255,41 @@ static void check(struct test test) {
     free(expected);
 }
 
+#define CHECK(build, OP, ...) check((struct test){build, PYLLM_OP_##OP, __VA_ARGS__})
+
+static void check_products(pyllm_type type, int number) {
+    int block = format_of(type).block_size;
+    for (int tokens = 1; tokens <= 13; tokens++)
+        CHECK(product, MATMUL, type, tokens, .sizes = {3 * tokens + 20, block * (tokens % 3 + 1)});
+    CHECK(product, MATMUL, type, 7, .sizes = {37, 4352 + block});
+    CHECK(product, MATMUL, type, 139, .sizes = {35, 256});
+    CHECK(product, MATMUL, type, 7, .sizes = {19, 256, 3});
+    CHECK(experts, EXPERT_MATMUL, type, 21, .sizes = {number % 2 ? 5 : 384, 3, number % 3 == 0});
+}
+
+static void check_attention(pyllm_type type) {
+    CHECK(attention, ATTENTION, type, 330, .sizes = {2, 2, 16});
+    CHECK(attention, ATTENTION, type, 75, .sizes = {6, 2, 21});
+    CHECK(attention, ATTENTION, type, 75, .sizes = {7, 1, 64});
+    CHECK(attention, ATTENTION, type, 330, .sizes = {2, 1, 8}, .memory.window = 70);
+    CHECK(attention, ATTENTION, type, 270, .sizes = {2, 1, 5}, .memory.block = 24);
+    CHECK(attention, ATTENTION, type, 270, .sizes = {2, 1, 5, 1}, .memory.window = 20, .with_options = true);
+    CHECK(attention, ATTENTION, type, 270, .sizes = {2, 1, 5, 19}, .memory = {30, PYLLM_WHOLE_SEQUENCE}, true);
+    CHECK(attention, ATTENTION, type, 270, .sizes = {1, 1, 17}, .memory.value_size = 17);
+    CHECK(attention, ATTENTION, type, 70, .sizes = {17, 1, 35, 70}, .memory = {9, 1, 19}, true);
+    CHECK(attention, ATTENTION, type, 9, .sizes = {128, 1, 40}, .memory.value_size = 32);
+}
+
+static void check_recurrences(void) {
+    for (int index = 0; index < 4; index++) {
+        CHECK(neighbours, NEIGHBOURS, PYLLM_F32, 9, .sizes = {index % 2 ? 11 : 3, index / 2});
+        CHECK(ssm_scan, SSM_SCAN, PYLLM_F32, 19, .sizes = {1 + 5 * index, 3 + 29 * index});
+    }
+    for (int flags = 0; flags < 8; flags++)
+        CHECK(linear_attention, LINEAR_ATTENTION, PYLLM_F32, 19,
+              .sizes = {1 + 3 * flags, 2 + 10 * flags, flags & 1, flags & 2}, .with_options = flags & 4);
+}
+
 /* The argument is the instruction set that must be the best one here. */
 int main(int argument_count, char **arguments) {
     if (argument_count != 2 || strcmp(arguments[1], pyllm_instruction_set(0)) != 0) {
@@ -201,29 +298,19 @@ int main(int argument_count, char **arguments) {
     }
 #define LISTED(type) type,
     const pyllm_type types[] = {PYLLM_F32, PYLLM_F16, PYLLM_BF16, QUANTIZED_TYPES(LISTED)};
-    for (int index = 0; index < COUNT(types); index++) {
-        pyllm_type type = types[index];
-        int block = format_of(type).block_size;
-        for (int tokens = 1; tokens <= 13; tokens++)
-            check((struct test){product, PYLLM_OP_MATMUL, type, tokens, {3 * tokens + 20, block * (tokens % 3 + 1)}});
-        check((struct test){product, PYLLM_OP_MATMUL, type, 7, {37, 4352 + block}});
-        check((struct test){product, PYLLM_OP_MATMUL, type, 139, {35, 256}});
-        check((struct test){experts, PYLLM_OP_EXPERT_MATMUL, type, 21, {index % 2 ? 5 : 384, 3, index % 3 == 0}});
+    for (int index = 0; index < COUNT(types); index++)
+        check_products(types[index], index);
+    check_attention(PYLLM_F32);
+    check_attention(PYLLM_F16);
+    check_recurrences();
+    for (int flags = 0; flags < 4; flags++) {
+        CHECK(rope, ROPE, PYLLM_F32, 9, .sizes = {flags & 2 ? 16 : 19, flags & 1});
+        CHECK(experts, EXPERT_MATMUL, PYLLM_Q8_0, 21, .sizes = {36, 3, flags & 1, 4}, .with_options = flags & 2);
     }
-    const int attentions[][4] = {{2, 2, 16, 0}, {6, 2, 21, 0}, {7, 1, 64, 0}, {2, 1, 8, 70}};
-    for (int index = 0; index < 2 * COUNT(attentions); index++) {
-        const int *sizes = attentions[index / 2];
-        check((struct test){attention,
-                            PYLLM_OP_ATTENTION,
-                            types[index % 2],
-                            sizes[2] < 20 ? 330 : 75,
-                            {sizes[0], sizes[1], sizes[2], sizes[3]}});
-    }
-    for (int index = 0; index < 4; index++)
-        check((struct test){rope, PYLLM_OP_ROPE, PYLLM_F32, 9, {index < 2 ? 16 : 19, index % 2}});
-    for (pyllm_op op = PYLLM_OP_COPY; op <= PYLLM_OP_SOFTMAX; op++)
-        for (int size = 3; size < 70 && op != PYLLM_OP_GATHER && op != PYLLM_OP_SELECT_OUTPUTS; size += 29)
-            check((struct test){simple, op, PYLLM_F32, 5, {size}});
+    CHECK(positions, TO_FLOAT, PYLLM_F32, .tokens = 9);
+    for (pyllm_op op = PYLLM_OP_COPY; op <= PYLLM_OP_GROUP_NORM; op++)
+        for (int size = 3; size < 70 && (op < PYLLM_OP_GATHER || op > PYLLM_OP_TO_FLOAT); size += 29)
+            check((struct test){simple, op, PYLLM_F32, 5, .sizes = {size}});
     printf("%d passed, %d failed\n", passed, failed);
     return failed > 0;
 }
