@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 EXPECTED = {
     "batches": r"(The capital of \w+ is: .+\n){4}",
     "chat": r"(?s)> What is.*\(0 of \d+ prompt.*> Name a museum.*\([1-9]\d+ of \d+ prompt tokens were cached\)\s+",
+    "embeddings": r"([+-][01]\.\d{3} .+\n){3}",
     "logits": r"(logit [\d.]+: .+\n){3}Same logits after rewinding: True\n",
     "streaming": r"(?s).+\n\([1-9]\d* tokens, finish reason: \w+\)\n",
     "watch_tensors": r"(blk\.[01]\.attn_out: shape \(\d+, 64\).+\n){2}Without .* up to [\d.]*[1-9][\d.]*\n",

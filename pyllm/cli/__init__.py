@@ -7,6 +7,7 @@ import typer
 
 from pyllm.cli.bench import bench
 from pyllm.cli.doctor import doctor
+from pyllm.cli.embed import embed
 from pyllm.cli.failures import reported
 from pyllm.cli.groups import flattened
 from pyllm.cli.info import info
@@ -24,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_common)
-    for command in (run, info, bench, doctor):
+    for command in (run, embed, info, bench, doctor):
         app.command()(reported()(flattened(command)))
     app(arguments, prog_name="pyllm")
 

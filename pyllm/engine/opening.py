@@ -8,6 +8,7 @@ from typing import Any
 
 from pyllm import formats, models
 from pyllm.formats import Checkpoint
+from pyllm.formats.sentence_transformers import with_modules
 
 
 def open_checkpoint(
@@ -16,7 +17,7 @@ def open_checkpoint(
     """Finds or downloads a model, and reads its metadata."""
     path: Path = formats.resolve(source, check=lambda folder: formats.checked_config(folder, _table_for(folder)))
     if path.is_dir():
-        checkpoint = formats.open_folder(path, _table_for(path), mmap=mmap)
+        checkpoint = with_modules(formats.open_folder(path, _table_for(path), mmap=mmap), mmap=mmap)
     else:
         checkpoint = formats.open_gguf(path, mmap=mmap)
         checkpoint = dataclasses.replace(checkpoint, tensors=formats.with_stacked_experts(checkpoint.tensors))
