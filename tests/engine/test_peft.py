@@ -64,7 +64,7 @@ def logits(model, lora):
     return model.context(lora=lora, kv_type="f32").decode(IDS, logits="all")
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:target_parameters=")
 @pytest.mark.parametrize("case", CASES)
 def test_adapters_match_peft(transformers, peft, tmp_path, case):
     import torch
@@ -247,3 +247,10 @@ def test_what_stands_for_a_folder_and_what_is_missing_from_it(model, tmp_path):
     config.rename(folder / "config.json")
     with pytest.raises(ModelFileError, match=r"no adapter_config\.json"):
         model.load_lora(folder)
+
+
+def test_a_hub_name_asks_for_the_adapter_of_its_repository(model, tmp_path, monkeypatch):
+    folder = write_folder(tmp_path / "adapter", QUERY)
+    folders = {("org/repo", True): folder}
+    monkeypatch.setattr("pyllm.formats.hub.download", lambda name, _tag, adapter, **_: folders[name, adapter])
+    np.testing.assert_array_equal(logits(model, model.load_lora("org/repo")), logits(model, model.load_lora(folder)))
