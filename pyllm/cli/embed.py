@@ -32,7 +32,7 @@ _POOLINGS = ["none", "mean", "first", "cls", "last", "rank"]
 class Input:
     """Where the texts come from."""
 
-    texts: Annotated[list[str] | None, Argument(metavar="TEXT...", help="By default, the lines of stdin.")] = None
+    texts: Annotated[list[str] | None, Argument(metavar="TEXT", help="By default, the lines of stdin.")] = None
     prompts: Annotated[list[str] | None, Option("--prompt", "-p", help="Texts, one on each line.")] = None
     files: Annotated[list[Path] | None, Option("--file", "-f", help="A file of those, or - for stdin.")] = None
     separator: Annotated[
@@ -180,7 +180,7 @@ def _formatted(form: str, texts: Sequence[str], results: _Results, *, are_scores
         yield from (" ".join(map(str, row)) + "\n" for result in results for row in np.atleast_2d(result))
         return
     if form == "array":
-        entries = map(_plain, results)
+        entries: Iterator[object] = map(_plain, results)
     else:
         order = sorted(range(len(texts)), key=lambda index: -results[index] if are_scores else 0)
         field = "score" if are_scores else "embedding"

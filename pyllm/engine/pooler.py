@@ -90,9 +90,8 @@ class _Pool:
         self._count += len(rows)
 
     def result(self) -> NDArray[np.float32]:
-        if self._pooling == "mean":
-            return (self._kept[0] / self._count).astype(np.float32)
-        return np.concatenate(self._kept)
+        parts = [self._kept[0] / self._count] if self._pooling == "mean" else self._kept
+        return np.concatenate(parts, dtype=np.float32)
 
 
 class _HeadProgram:

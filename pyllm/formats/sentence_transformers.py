@@ -17,6 +17,12 @@ _ORDER = ["Transformer", "Pooling", "Dense", "Dense", "Normalize"]
 _POOLING_TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
 _ACTIVATIONS = ["Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"]
 
+# Groups of settings that change the model or its input. With the first, every text goes through the chat template.
+_CHANGES = (
+    "modality_config.message.",
+    *("processing_kwargs.", "processor_kwargs.", "tokenizer_args.", "config_kwargs.", "config_args."),
+)
+
 
 def with_modules(checkpoint: Checkpoint, *, mmap: bool = True) -> Checkpoint:
     """A folder's checkpoint, with the keys and tensors that follow from its modules.json, if it has one.
@@ -70,6 +76,10 @@ def _text_keys(folder: Path) -> dict[str, Any]:
     path = min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
     transformer = _settings(path, optional=True)
     _require(transformer, path, transformer_task=["feature-extraction", "sequence-classification"])
+    _require(transformer, path, **{"modality_config.text.method_output_name": ["last_hidden_state", "logits"]})
+    for key in transformer:
+        if key.startswith(_CHANGES) and not key.endswith(".trust_remote_code"):
+            raise UnsupportedError(f"{quoted(path)} sets {key!r}, which is not supported")
     # Recent versions keep the limit with the tokenizer, where a huge number stands for none.
     limit = transformer.integer("max_seq_length", None)
     limit = limit or _settings(folder / "tokenizer_config.json", optional=True).integer("model_max_length", None)

@@ -117,6 +117,21 @@ def test_modules_that_cannot_run_are_refused(folder, modules, error, cause):
         pyllm.load(write_modules(folder, *modules))
 
 
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"modality_config": {"message": {"format": "flat"}}}, "modality_config.message"),
+        ({"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "pooler_output"),
+        ({"config_args": {"is_causal": False}}, "is_causal"),
+        ({"transformer_task": "fill-mask"}, "fill-mask"),
+    ],
+)
+def test_settings_that_change_the_result_are_refused(folder, config, cause):
+    (folder / "sentence_bert_config.json").write_text(json.dumps(config))
+    with pytest.raises(UnsupportedError, match=cause):
+        pyllm.load(write_modules(folder, MEAN))
+
+
 @pytest.mark.parametrize("text", ["", "{}", "[1]", '[{"path": ""}]', '[{"type": 1, "path": ""}]'])
 def test_a_damaged_list_of_modules_is_named(folder, text):
     (folder / "modules.json").write_text(text)
