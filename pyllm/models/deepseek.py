@@ -24,6 +24,7 @@ from pyllm.formats import (
 )
 from pyllm.nn import TOKENS, ops
 
+_Q8_0 = TensorType.named("Q8_0")
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _V2 = {"vocab_size": 102400, "n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407}
 _V2 |= {"first_k_dense_replace": 0}
@@ -127,11 +128,12 @@ class LatentAttention:
         """Older files hold both expansions as one matrix."""
         both = weights.stored("attn_kv_b.weight", self.heads * (self.unrotated + value_size), self.rank)
         keys, values = _expansion("keys", "values", value_size)(both, config.keys).values()
-        kind = keys.type
-        if kind.block_size > 1:  # Transposing breaks up the blocks, and rounding again to 8 bits costs little.
-            kind = F32 if self.unrotated % 32 else TensorType.named("Q8_0")
-        shape = (self.heads, self.rank, self.unrotated)
-        weights.add("attn_k_b.weight", nn.recomputed(keys, shape, lambda rows: rows.swapaxes(1, 2), kind))
+        if keys.type.block_size == 1:
+            [keys] = transposed("keys")(keys, config.keys).values()
+        else:  # Transposing breaks up the blocks. Rounding again, to 8 bits, costs little.
+            kind = F32 if self.unrotated % _Q8_0.block_size else _Q8_0
+            keys = nn.recomputed(keys, (self.heads, self.rank, self.unrotated), lambda rows: rows.swapaxes(1, 2), kind)
+        weights.add("attn_k_b.weight", keys)
         weights.add("attn_v_b.weight", values)
 
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
