@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 OURS = "pyllm"
 FEWEST_ROUNDS = 5
+SHARES = ("multiply_share", "read_share")
 PLACEHOLDERS = ("model", "threads", "prompt", "decode", "depth", "sequences", "repetitions")
 
 Command = list[str]
@@ -125,9 +126,9 @@ def select(name: str, figures: Sequence[Figure], cells: Sequence[Cell], threads:
 
 def measure(
     engines: Mapping[str, list[Command]], cells: Sequence[Cell], threads: int, rounds: int
-) -> tuple[dict[str, Any], dict[Cell, dict[str, list[float]]]]:
-    """How pyllm describes the machine, and each cell's speeds by engine and round."""
-    setup: dict[str, Any] = {}
+) -> tuple[list[dict[str, Any]], dict[Cell, dict[str, list[float]]]]:
+    """pyllm's own report from each round, and each cell's speeds by engine and round."""
+    reports: list[dict[str, Any]] = []
     speeds: dict[Cell, dict[str, list[float]]] = {cell: {name: [] for name in engines} for cell in cells}
     names = list(engines)
     for index in range(rounds):
@@ -136,11 +137,11 @@ def measure(
         for name in names[first:] + names[:first]:
             output = "\n".join(execute(name, command) for command in engines[name])
             if name == OURS:
-                setup = {key: value for key, value in next(json_records(output)).items() if key != "results"}
+                reports.append(next(json_records(output)))
             for cell, speed in select(name, parse(output), cells, threads).items():
                 speeds[cell][name].append(speed)
                 print(f"round {index + 1}/{rounds}, {name}, {cell}: {speed:.1f} tokens/s", file=sys.stderr)
-    return setup, speeds
+    return reports, speeds
 
 
 def spread(values: Sequence[float]) -> dict[str, Any]:
@@ -159,6 +160,12 @@ def summarize(cell: Cell, speeds: Mapping[str, Sequence[float]]) -> dict[str, An
     return cell._asdict() | {"tokens_per_second": by_engine, "ratios": ratios, "best_peer": best}
 
 
+def shares(cell: Cell, reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """pyllm's share of each ceiling, if it measured them."""
+    results = [result for report in reports for result in report["results"] if result["test"] == cell.test]
+    return {name: spread([result[name] for result in results]) for name in SHARES if name in results[0]}
+
+
 def markdown(report: Mapping[str, Any]) -> str:
     rows = [["cell", "engine", "tokens/s", "pyllm's ratio", "range"]]
     for summary in report["cells"]:
@@ -170,7 +177,12 @@ def markdown(report: Mapping[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     title = "{model} on {cpu} ({instruction_set}), {threads} threads, medians of {rounds} rounds".format_map(report)
-    return "\n".join([title, "", *(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)])
+    lines = [title, "", *(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)]
+    for summary in report["cells"]:
+        if SHARES[0] in summary:
+            multiply, read = (summary[name]["median"] for name in SHARES)
+            lines += ["", f"{summary['test']}: {multiply:.0%} of the multiply ceiling, {read:.0%} of the read ceiling"]
+    return "\n".join(lines)
 
 
 def peer(text: str) -> tuple[str, Command]:
@@ -199,7 +211,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         metavar="NAME=COMMAND",
         help=f"repeatable, and commands of one name are one engine; {{{'}, {'.join(PLACEHOLDERS)}}} are filled in",
     )
-    add("--ours", type=shlex.split, default=[], metavar="OPTIONS", help="more for pyllm bench: --ours=--no-repack")
+    add("--ours", type=shlex.split, default=[], metavar="OPTIONS", help="more for pyllm bench: --ours=--ceilings")
     add("--json", action="store_true", help="write JSON, with every round's figures")
     options = parser.parse_args(arguments)
     if options.rounds < FEWEST_ROUNDS:
@@ -223,15 +235,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     cells = [Cell("prompt", options.prompt), Cell("decode", options.decode, options.depth, options.sequences)]
     engines = commands(options)
     try:
-        setup, speeds = measure(engines, [cell for cell in cells if cell.tokens], options.threads, options.rounds)
+        reports, speeds = measure(engines, [cell for cell in cells if cell.tokens], options.threads, options.rounds)
     except BenchmarkError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    report = setup | {
+    report = {key: value for key, value in reports[0].items() if key != "results"} | {
         "rounds": options.rounds,
         "commands": {name: list(map(shlex.join, each)) for name, each in engines.items()},
-        "cells": [summarize(cell, by_engine) for cell, by_engine in speeds.items()],
+        "cells": [summarize(cell, by_engine) | shares(cell, reports) for cell, by_engine in speeds.items()],
     }
     print(json.dumps(report, indent=2) if options.json else markdown(report))
 

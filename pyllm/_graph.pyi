@@ -68,6 +68,11 @@ class Graph:
     def positions(self) -> Tensor:
         """Integers [tokens]: where each token is in its sequence."""
 
+    def cost(
+        self, *, sequences: int, length: int, tokens: int, outputs: int, cache_type: int
+    ) -> tuple[dict[int, float], float]:
+        """The operations by type, and the bytes to read, when each sequence of `length` gets `tokens` more."""
+
     @property
     def block(self) -> int:
         """A step can start only at a multiple of this: 1 if the graph is causal, and at most `WHOLE_SEQUENCE`."""

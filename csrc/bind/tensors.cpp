@@ -158,6 +158,16 @@ std::vector<Tensor> inputs_of(const GraphPointer &graph) {
     return inputs;
 }
 
+py::tuple cost_of(Graph &graph, int sequences, int length, int tokens, int outputs, int cache_type) {
+    pyllm_step_size step{sequences, length, tokens, outputs, static_cast<pyllm_type>(cache_type)};
+    pyllm_cost cost = pyllm_graph_cost(graph.pointer, &step);
+    py::dict operations;
+    for (size_t type = 0; type < std::size(cost.operations); type++)
+        if (cost.operations[type])
+            operations[py::int_(type)] = cost.operations[type];
+    return py::make_tuple(operations, cost.bytes);
+}
+
 void bind_dimension(py::module_ &module) {
     auto name = [](Dimension self) { return std::string(self.rows == PYLLM_ROWS_TOKENS ? "tokens" : "outputs"); };
     py::class_<Dimension> dimension(module, "Dimension");
@@ -238,6 +248,7 @@ void bind_tensors(py::module_ &module) {
         .def("input", input, "shape"_a, py::kw_only(), "integer"_a = false)
         .def("constant", to_tensor, "value"_a)
         .def("positions", [](const GraphPointer &self) { return make_tensor(self, pyllm_positions, self->pointer); })
+        .def("cost", cost_of, py::kw_only(), "sequences"_a, "length"_a, "tokens"_a, "outputs"_a, "cache_type"_a)
         .def_property_readonly("block", [](Graph &self) { return pyllm_graph_block(self.pointer); })
         .def_property_readonly("inputs", inputs_of)
         .def_property_readonly("names", names_of)

@@ -60,18 +60,12 @@ INLINE char *page_at(const struct step *step, const struct cache_layer *layer, i
     return (layer->is_in_source ? memory->source : memory)->tables[layer->pool].pages[position / PAGE_TOKENS]->data;
 }
 
-struct range {
-    int32_t first, end;
-};
-
 /* The positions of a layer that token `row` attends to. */
 INLINE struct range visible_range(const struct step *step, const struct cache_layer *layer, int64_t row) {
     const struct step_sequence *sequence = sequence_of(step, row);
     if (layer->is_in_source)
         return (struct range){0, sequence->memory->source->length};
-    int64_t position = step->positions[row], window = layer->window ? layer->window : INT32_MAX;
-    int64_t end = smaller(round_up(position + 1, layer->block), sequence->memory->length + sequence->token_count);
-    return (struct range){larger(0, position + 1 - window), smaller(end, position + window)};
+    return visible_from(layer, step->positions[row], sequence->memory->length + sequence->token_count);
 }
 
 /* A node's part of a sequence's state as it was before the step, and where it goes afterwards. */

@@ -297,6 +297,20 @@ PYLLM_API pyllm_status pyllm_slice(pyllm_tensor *x, int axis, int64_t start, int
 /* The same bits as the other of F32 and I32. */
 PYLLM_API pyllm_status pyllm_reinterpret(pyllm_tensor *x, pyllm_type type, pyllm_tensor **result);
 
+/* A step in which each of some sequences of `length` tokens gets `tokens` more, and `outputs` of those are wanted. */
+typedef struct pyllm_step_size {
+    int32_t sequences, length, tokens, outputs;
+    pyllm_type cache_type;
+} pyllm_step_size;
+
+/* What the products, attention and scans of a step cannot do without. */
+typedef struct pyllm_cost {
+    double operations[PYLLM_A8_32]; /* multiplications and additions, by the weights' type; F32 where there are none */
+    double bytes;                   /* of weights, cache and state, each read once; no two tokens share an expert */
+} pyllm_cost;
+
+PYLLM_API pyllm_cost pyllm_graph_cost(const pyllm_graph *graph, const pyllm_step_size *step);
+
 /* ---- Sequence memory ---- */
 
 typedef struct pyllm_cache pyllm_cache;

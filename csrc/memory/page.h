@@ -43,3 +43,14 @@ INLINE int64_t key_offset(const struct cache_layer *layer, int64_t head, int slo
 INLINE int key_interval(const struct cache_layer *layer) { return layer->is_latent ? 1 : KEY_GROUP; }
 
 INLINE int64_t layer_end(const struct cache_layer *layer) { return head_offset(layer, layer->heads); }
+
+struct range {
+    int32_t first, end;
+};
+
+/* What a query at `position` sees of a sequence of `length` tokens. */
+INLINE struct range visible_from(const struct cache_layer *layer, int64_t position, int64_t length) {
+    int64_t window = layer->window ? layer->window : INT32_MAX;
+    int64_t end = smaller(round_up(position + 1, layer->block), length);
+    return (struct range){larger(0, position + 1 - window), smaller(end, position + window)};
+}

@@ -8,13 +8,15 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from pyllm import Context
+from pyllm import Context, Model
 from pyllm._graph import default_threads
 from pyllm.cli import machine
 from pyllm.cli.bench_kernels import bench_kernels
 from pyllm.cli.options import AsJson, Loading, Memory, Rope, Source
 from pyllm.cli.terminal import write, write_facts, write_json, write_table
+from pyllm.debug.ceilings import Step, shares_of_ceilings
 from pyllm.debug.kernels import Workload
+from pyllm.engine.network import Entry
 from pyllm.engine.options import default_backend
 from pyllm.errors import ArgumentError
 
@@ -31,6 +33,7 @@ def bench(
     depth: Annotated[int, Option("--n-depth", "-d", min=0, help="Tokens in each sequence before it decodes.")] = 0,
     sequences: Annotated[int, Option("--parallel", "-np", min=1, help="Sequences that decode together.")] = 1,
     repetitions: Annotated[int, Option("--repetitions", "-r", min=1, help="Times to run each test.")] = 5,
+    ceilings: Annotated[bool, Option("--ceilings", help="Add each figure's share of the machine's limits.")] = False,
     kernels: Annotated[bool, Option("--kernels", help="Time single kernels against the machine's ceilings.")] = False,
     as_json: AsJson = False,
     loading: Loading,
@@ -57,10 +60,16 @@ def bench(
         if prompt:
             timer.prompt(min(prompt, max(loading.batch_size or 0, _WARM_UP_TOKENS)))
             results.append(_result("prompt", prompt, 0, 1, [timer.prompt(prompt) for _ in range(repetitions)]))
+            if ceilings:
+                size = model._settings.batch_size
+                steps = [Step(1, at, min(size, prompt - at), at + size >= prompt) for at in range(0, prompt, size)]
+                results[-1] |= _shares(model, steps, results[-1])
         if decode:
             timer.decode(min(decode, 2), depth, sequences)
             seconds = [timer.decode(decode, depth, sequences) for _ in range(repetitions)]
             results.append(_result("decode", decode, depth, sequences, seconds))
+            if ceilings:
+                results[-1] |= _shares(model, [Step(sequences, depth + at, 1, 1) for at in range(decode)], results[-1])
 
     setup = {
         "model": source.name,
@@ -75,7 +84,8 @@ def bench(
     else:
         write_facts({name.replace("_", " "): value for name, value in setup.items()})
         write("\n")
-        write_table(list(map(_row, results)), header=("test", "tokens", "depth", "sequences", "tokens/s", "range"))
+        header = ["test", "tokens", "depth", "sequences", "tokens/s", "range"]
+        write_table(list(map(_row, results)), header=header + ["of multiplying", "of reading"] * ceilings)
 
 
 class Timer:
@@ -117,6 +127,16 @@ def _result(test: str, tokens: int, depth: int, sequences: int, seconds: list[fl
     return shape | {"tokens_per_second": statistics.median(rates), "samples": rates}
 
 
+def _shares(model: Model, steps: list[Step], result: dict[str, Any]) -> dict[str, float]:
+    """The ceilings are measured straight after the test, because a shared machine's speed drifts."""
+    network, settings = model._network, model._settings
+    assert network is not None
+    seconds = result["tokens"] * result["sequences"] / result["tokens_per_second"]
+    graph = network.trace(settings, Entry()).batch.graph
+    return shares_of_ceilings(graph, steps, settings.kv_type, seconds, default_backend(settings.threads))
+
+
 def _row(result: dict[str, Any]) -> list[str]:
     shape = [str(result[name]) for name in ("test", "tokens", "depth", "sequences")]
-    return [*shape, f"{result['tokens_per_second']:.1f}", f"{min(result['samples']):.1f}-{max(result['samples']):.1f}"]
+    speed = [f"{result['tokens_per_second']:.1f}", f"{min(result['samples']):.1f}-{max(result['samples']):.1f}"]
+    return shape + speed + [f"{result[name]:.0%}" for name in ("multiply_share", "read_share") if name in result]

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from pyllm import _graph as ops
 from pyllm._runtime import Cache, Plan, Sequence
+from pyllm.debug.ceilings import STREAMED_BYTES
 from pyllm.formats import F16, TensorType
 
-_TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+_TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 32, 8, 128
 _EXPERTS, _EXPERTS_USED = 32, 8
 
@@ -26,8 +27,7 @@ class Workload:
     columns: int = 14336
     prompt: int = 512
     depth: int = 4096
-    streamed_bytes: int = 512 << 20
-    """How much a test of memory goes through, which must be far more than the processor's caches hold."""
+    streamed_bytes: int = STREAMED_BYTES
     runs: int = 5
 
 

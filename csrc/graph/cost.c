@@ -1,0 +1,53 @@
+/* Counts a step's work, so that its speed can be set against the machine's ceilings. */
+#include <math.h>
+
+#include "graph/graph.h"
+
+static double rows_of(const pyllm_tensor *node, const pyllm_step_size *step) {
+    if (node->layout.rows == PYLLM_ROWS_NONE)
+        return 1;
+    return (double)step->sequences * (node->layout.rows == PYLLM_ROWS_TOKENS ? step->tokens : step->outputs);
+}
+
+static void add_product(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step) {
+    const pyllm_weight *weight = node->inputs[0]->weight;
+    double vectors = rows_of(node, step) * row_vectors(node);
+    cost->operations[weight->layout.type] += 2 * vectors * weight->rows * weight->columns;
+    cost->bytes +=
+        fmin(vectors, weight->matrices) * weight->rows * pyllm_row_bytes(weight->layout.type, weight->columns);
+}
+
+static void add_attention(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step) {
+    const struct cache_layer *layer = &node->cache_layer;
+    int64_t end = (int64_t)step->length + step->tokens;
+    double pairs = 0;
+    for (int64_t position = step->length; position < end; position++) {
+        struct range visible = visible_from(layer, position, end);
+        pairs += visible.end - visible.first;
+    }
+    double positions = end - visible_from(layer, step->length, end).first;
+    int64_t cached = layer->key_size + (layer->is_latent ? 0 : layer->value_size);
+    cost->operations[PYLLM_F32] +=
+        2 * pairs * step->sequences * row_vectors(node) * (layer->key_size + layer->value_size);
+    cost->bytes += positions * step->sequences * pyllm_row_bytes(step->cache_type, layer->heads * cached);
+}
+
+static void add_scan(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step, int64_t size) {
+    double state = (double)row_elements(node) * size;
+    cost->operations[PYLLM_F32] += 5 * state * rows_of(node, step); /* decay, write and read */
+    cost->bytes += state * step->sequences * sizeof(float);
+}
+
+pyllm_cost pyllm_graph_cost(const pyllm_graph *graph, const pyllm_step_size *step) {
+    pyllm_cost cost = {.bytes = 0};
+    for (int index = 0; index < graph->count; index++) {
+        const pyllm_tensor *node = graph->tensors[index];
+        if (node->op == PYLLM_OP_MATMUL || node->op == PYLLM_OP_EXPERT_MATMUL)
+            add_product(&cost, node, step);
+        else if (node->op == PYLLM_OP_ATTENTION && !node->cache_layer.is_in_source)
+            add_attention(&cost, node, step);
+        else if (node->op == PYLLM_OP_SSM_SCAN || node->op == PYLLM_OP_LINEAR_ATTENTION)
+            add_scan(&cost, node, step, last_size(node->inputs[node->op == PYLLM_OP_SSM_SCAN ? 3 : 1]));
+    }
+    return cost;
+}
