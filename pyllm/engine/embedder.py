@@ -96,7 +96,7 @@ class Embedder:
             return arguments.choice("pooling", given, ["none", "mean", "first", "last"])
         if network.head.pooling == "rank":
             raise UnsupportedError("the model scores pairs of texts: rerank with it, or name a pooling")
-        usual: str = getattr(network.architecture, "pooling", "mean" if self._sees_ahead else "last")
+        usual = network.architecture.pooling or ("mean" if self._sees_ahead else "last")
         return network.head.pooling or usual
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from pyllm._graph import Tensor
+from pyllm._graph import WHOLE_SEQUENCE, Tensor
 from pyllm.formats import HuggingFaceTable
 from pyllm.nn.batch import Batch
 from pyllm.nn.config import Config
@@ -22,6 +22,12 @@ class Architecture(ABC):
 
     unmasks: ClassVar[bool] = False
     """It generates by filling in masked tokens, and not by predicting the next one."""
+
+    attention_block: int = WHOLE_SEQUENCE
+    """In a model that `unmasks`, a token sees ahead to the end of its block of this many."""
+
+    pooling: str | None = None
+    """How its embeddings are pooled if the file does not say. By default that follows from whether it sees ahead."""
 
     output: Layer | None = None
     """From hidden states to logits. A model that only embeds has none."""
