@@ -28,12 +28,15 @@ class Sequence:
 
     def __new__(cls, cache: Cache, source: Sequence | None = None) -> Sequence: ...
     def __len__(self) -> int: ...
+    def clear(self) -> None:
+        """Lets go of everything at once, a source too. A traceback may keep the object itself for long."""
+
     def swap(self, other: Sequence) -> None: ...
     def attach(self, source: Sequence) -> None:
         """Gives an empty sequence a copy of an encoder's to attend to."""
 
     def can_rewind(self, length: int) -> bool:
-        """Always true of 0, and of the length before the latest step."""
+        """Always true of 0. Straight after a step, also of the length before it."""
 
     def rewind(self, length: int) -> None: ...
 

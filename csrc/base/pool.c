@@ -17,6 +17,8 @@ static const double SECONDS_BEFORE_SLEEP = 0.002;
 enum {
     SPINS_BEFORE_YIELD = 256,
     NEIGHBOURS = 7, /* that a worker takes from; looking at all would cost the square of the thread count */
+    READ_AHEAD_BYTES = 192 << 10, /* leaves most of a level 2 cache alone */
+    LINES_BETWEEN_LOOKS = 8,
 };
 
 struct worker {
@@ -25,6 +27,8 @@ struct worker {
     alignas(2 * CACHE_LINE) _Atomic uint64_t range;
     struct pool *pool;
     pthread_t thread;
+
+    alignas(2 * CACHE_LINE) uintptr_t ahead, ahead_end; /* the thread's own */
 };
 
 struct pool {
@@ -46,6 +50,19 @@ struct pool {
 static atomic_int process_generation;
 static void count_fork(void) { process_generation++; }
 static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+
+void pool_read_ahead(struct pool *pool, int thread, const void *start) {
+    pool->workers[thread].ahead = (uintptr_t)start;
+    pool->workers[thread].ahead_end = start ? (uintptr_t)start + READ_AHEAD_BYTES : 0;
+}
+
+static bool read_ahead(struct worker *worker) {
+    if (worker->ahead >= worker->ahead_end)
+        return false;
+    for (int line = 0; line < LINES_BETWEEN_LOOKS; line++, worker->ahead += CACHE_LINE)
+        __builtin_prefetch((const void *)worker->ahead, 0, 2);
+    return true;
+}
 
 static void relax(int spins) {
     if (spins >= SPINS_BEFORE_YIELD) {
@@ -85,6 +102,8 @@ static bool is_wanted(struct worker *worker) { return !is_empty(worker->range) |
 
 static void wait_until_wanted(struct worker *worker) {
     struct pool *pool = worker->pool;
+    while (!is_wanted(worker) && read_ahead(worker))
+        continue;
     while (!is_wanted(worker)) {
         /* A thread that wakes to find its tasks taken spins again, or each short job would have to wake it. */
         double deadline = monotonic_seconds() + SECONDS_BEFORE_SLEEP;
@@ -184,6 +203,8 @@ static void run_job(struct pool *pool, int64_t count) {
 
     /* The caller looks at every range, so the job ends even if no other thread gets to run. */
     work(pool, 0, pool->size - 1);
+    while (read_ahead(&pool->workers[0]) && pool->unfinished)
+        continue;
     for (int spins = 0; pool->unfinished; spins += spins < SPINS_BEFORE_YIELD)
         relax(spins);
 }

@@ -30,6 +30,8 @@ int pyllm_backend_threads(const pyllm_backend *backend) { return backend->thread
 struct job {
     const struct stage *stage;
     struct step *step;
+    const pyllm_backend *backend;
+    int64_t count;
 };
 
 /* A row goes through the whole chain while it is in this thread's cache. */
@@ -43,12 +45,27 @@ static void run_row(void *context, int64_t index, int thread) {
     }
 }
 
+static void look_ahead(const struct job *job, const struct kernel *kernel, int64_t task, int thread) {
+    const struct stage *stage = job->stage;
+    for (int line = 0; thread == 0 && line < stage->description_count; line++)
+        __builtin_prefetch(stage->descriptions[line], 0, 2);
+    if (!stage->first_reads)
+        return;
+    const void *start = kernel->first_read ? kernel->first_read(kernel, task) : NULL;
+    if (stage->first_reads[thread] != start) /* the threads share these cache lines */
+        stage->first_reads[thread] = start;
+    pool_read_ahead(job->backend->pool, thread, stage->next_reads[thread]);
+}
+
 /* The kernels' tasks are numbered end to end. */
 static void run_task(void *context, int64_t task, int thread) {
     const struct job *job = context;
     const struct kernel *kernel = job->stage->kernels;
+    bool is_first = starts_range(task, job->count, thread, job->backend->threads);
     for (; task >= kernel->task_count; kernel++)
         task -= kernel->task_count;
+    if (is_first)
+        look_ahead(job, kernel, task, thread);
     kernel->compute_task(kernel, job->step, task, job->step->scratch + thread * job->step->scratch_stride);
 }
 
@@ -62,5 +79,5 @@ void run_on_host(pyllm_backend *backend, const struct stage *stage, struct step 
         else
             count += kernel->task_count = rows ? kernel->prepare(kernel, step, backend->threads) : 0;
     }
-    pool_run(backend->pool, by_row ? run_row : run_task, &(struct job){stage, step}, count);
+    pool_run(backend->pool, by_row ? run_row : run_task, &(struct job){stage, step, backend, count}, count);
 }

@@ -17,6 +17,8 @@ struct kernel {
     int64_t (*prepare)(const struct kernel *kernel, struct step *step, int threads);
     void (*compute_task)(const struct kernel *kernel, const struct step *step, int64_t task, char *scratch);
     int64_t task_count;
+    /* Optional: where a task starts reading, if that is likely to be the same in the next step. */
+    const void *(*first_read)(const struct kernel *kernel, int64_t task);
 
     size_t scratch_bytes;   /* for each thread */
     size_t workspace_bytes; /* for all together, until the stage ends */
@@ -27,6 +29,13 @@ struct kernel {
 struct stage {
     struct kernel *kernels;
     int count;
+
+    /* A short stage is mostly waiting for memory, because the weights push everything else out of the caches. These say
+     * what to fetch early. */
+    const void **first_reads;      /* of each thread, in the latest step */
+    const void *const *next_reads; /* those of the next stage that has any */
+    const void **descriptions;     /* the cache lines that describe the following stages, up to the next wide one */
+    int description_count;
 };
 
 struct backend_interface {

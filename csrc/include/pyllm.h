@@ -339,7 +339,7 @@ PYLLM_API pyllm_status pyllm_sequence_swap(pyllm_sequence *first, pyllm_sequence
 /* Gives an empty sequence a fork of `source` to attend to, as a decoder does to its encoder's. */
 PYLLM_API pyllm_status pyllm_sequence_attach(pyllm_sequence *sequence, const pyllm_sequence *source);
 
-/* A sequence can always go back to 0, and to where its latest step began. Other lengths may be out of reach if its
+/* A sequence can always go back to 0, and straight after a step to where that began. Other lengths may be out of reach if its
  * cache forgets: pages behind a window are let go, and a recurrent state is replaced. */
 PYLLM_API bool pyllm_cache_forgets(const pyllm_cache *cache);
 PYLLM_API bool pyllm_sequence_can_rewind(const pyllm_sequence *sequence, int32_t length);

@@ -15,6 +15,7 @@ static pyllm_status build(pyllm_plan *plan, const pyllm_graph *graph, const pyll
     plan->step.sequence_of = plan->sequence_of;
     TRY(plan_lower(plan, graph, options));
     TRY(plan_assign_stages(plan, !options->unfused));
+    TRY(plan_assign_lookahead(plan));
     return plan_assign_buffers(plan);
 }
 

@@ -1,4 +1,4 @@
-/* A plan is made in three passes, each in a file of its own: lower, assign stages, assign buffers. */
+/* A plan is made in four passes, each in a file of its own: lower, then assign stages, lookahead and buffers. */
 #pragma once
 
 #include "graph/backend.h"
@@ -39,6 +39,7 @@ struct pyllm_plan {
 
 pyllm_status plan_lower(pyllm_plan *plan, const pyllm_graph *source, const pyllm_plan_options *options);
 pyllm_status plan_assign_stages(pyllm_plan *plan, bool fuse);
+pyllm_status plan_assign_lookahead(pyllm_plan *plan);
 pyllm_status plan_assign_buffers(pyllm_plan *plan);
 
 INLINE int64_t max_rows(const pyllm_plan *plan, const pyllm_tensor *tensor) {

@@ -42,6 +42,9 @@ cdef class Sequence:
     def __len__(self):
         return pyllm_sequence_length(self.pointer)
 
+    def clear(self):
+        self.swap(Sequence(self.cache))
+
     def swap(self, Sequence other not None):
         check(pyllm_sequence_swap(self.pointer, other.pointer))
         self.attached_cache, other.attached_cache = other.attached_cache, self.attached_cache

@@ -15,6 +15,26 @@ cdef void *address(array, int flags=0) except? NULL:
 
 @cython.final
 @cython.internal
+cdef class Integers:
+    """A copy in C. NumPy would take far longer, because a step leaves none of its code in the processor's caches."""
+
+    cdef bytearray memory
+    cdef int32_t *values
+    cdef Py_ssize_t size
+    cdef int64_t total
+
+    def __cinit__(self, items):
+        cdef tuple numbers = tuple(items)
+        self.memory = bytearray(sizeof(int32_t) * len(numbers))
+        self.values = <int32_t *>PyByteArray_AS_STRING(self.memory)
+        for number in numbers:
+            self.values[self.size] = number
+            self.total += self.values[self.size]
+            self.size += 1
+
+
+@cython.final
+@cython.internal
 cdef class Port:
     """The type and shape of a tensor that passes between NumPy and a plan."""
 
@@ -122,8 +142,8 @@ cdef class Plan:
     def run(self, sequences, token_counts, inputs, output_rows=(), on_eval=None, outputs=None):
         # These copies keep everything alive while the GIL is released.
         cdef tuple members = tuple(sequences), sources = tuple(inputs)
-        counts, rows = np.array(token_counts, np.int32), np.array(output_rows, np.int32)
-        cdef int64_t token_count = sum(counts.tolist()), row_count = rows.size
+        cdef Integers counts = Integers(token_counts), rows = Integers(output_rows)
+        cdef int64_t token_count = counts.total, row_count = rows.size
         if outputs is None:
             outputs = [np.empty((<Port>port).shape(token_count, row_count), (<Port>port).dtype) for port in self.outputs]
         cdef list results = list(outputs)
@@ -146,9 +166,9 @@ cdef class Plan:
         cdef pyllm_batch batch = pyllm_batch(
             len(members),
             <pyllm_sequence **>pointers,
-            <int32_t *>address(counts),
+            counts.values,
             row_count,
-            <int32_t *>address(rows),
+            rows.values,
             <const void **>input_pointers,
             output_pointers,
         )

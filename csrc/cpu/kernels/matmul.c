@@ -128,6 +128,16 @@ static const char *panel_start(const pyllm_weight *weight, int64_t matrix, int64
     return weight->data + index * panel_bytes(type, weight->columns, PANEL_HEIGHT);
 }
 
+static int64_t first_row_of(const struct work *work, int64_t task) {
+    return task % work->tasks_per_batch * work->panels_per_task * PANEL_HEIGHT;
+}
+
+static const void *first_read(const struct kernel *kernel, int64_t task) {
+    const struct work *work = kernel->workspace;
+    return panel_start(kernel->node->inputs[0]->weight, work->batches[task / work->tasks_per_batch].matrix,
+                       first_row_of(work, task));
+}
+
 static void multiply_panel(const struct work *work, const pyllm_weight *weight, const char *start, int height,
                            const struct product_row *rows, int count, int64_t output_offset, struct scratch *scratch) {
     const struct product_kernels *kernels = &work->kernels;
@@ -166,7 +176,7 @@ static void compute_task(const struct kernel *kernel, UNUSED const struct step *
     const struct product_row *rows = work->rows + batch->first;
     struct scratch *scratch = (struct scratch *)memory;
 
-    int64_t first = task % work->tasks_per_batch * work->panels_per_task * PANEL_HEIGHT;
+    int64_t first = first_row_of(work, task);
     int64_t end = smaller(first + work->panels_per_task * PANEL_HEIGHT, weight->rows);
     const char *start = panel_start(weight, batch->matrix, first);
     size_t stride = weight->panel_height ? work->panel_bytes : PANEL_HEIGHT * work->row_bytes;
@@ -186,6 +196,7 @@ void ISA(resolve_matmul)(struct kernel *kernel, int64_t max_rows) {
     int64_t vectors = max_rows * row_vectors(kernel->node);
     kernel->prepare = prepare;
     kernel->compute_task = compute_task;
+    kernel->first_read = kernel->node->op == PYLLM_OP_MATMUL ? first_read : NULL;
     kernel->scratch_bytes = sizeof(struct scratch);
     kernel->workspace_bytes = sizeof(struct work) + most_batches(weight, vectors) * sizeof(struct batch) +
                               vectors * sizeof(struct product_row) + (weight->matrices + 1) * sizeof(int64_t);
