@@ -77,7 +77,7 @@ def bench(
         "cpu": machine.processor(),
         "instruction_set": default_backend(1).name,
         "threads": max(loading.threads, 0) or default_threads(),
-        "kv_type": loading.memory.options["kv_type"],
+        "kv_type": model._settings.kv_type.name.lower(),
     }
     if as_json:
         write_json(setup | {"results": results})

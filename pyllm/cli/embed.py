@@ -16,10 +16,9 @@ from numpy.typing import NDArray
 from typer import Argument, Option
 
 from pyllm.cli import inputs
-from pyllm.cli.options import AsJson, Loading, Memory, Source
+from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.terminal import note
 from pyllm.engine import arguments
-from pyllm.engine.options import ContextOptions
 from pyllm.errors import ArgumentError, UnsupportedError
 
 _Results = NDArray[np.float32] | list[NDArray[np.float32]]
@@ -91,17 +90,8 @@ class Output:
             yield stream.write
 
 
-class _Memory(Memory):
-    @property
-    def options(self) -> ContextOptions:
-        """Unless a cache type is given, the model chooses it."""
-        is_given = self.cache_type or self.key_type or self.value_type
-        return super().options if is_given else {"n_ctx": super().options["n_ctx"]}
-
-
 @dataclass(frozen=True)
 class _Loading(Loading):
-    memory: _Memory
     step_size: Annotated[int | None, Option("--ubatch-size", "-ub", min=1, help="As -b. The smaller counts.")] = None
 
 

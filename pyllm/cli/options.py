@@ -68,7 +68,8 @@ class Memory:
             raise UnsupportedError(f"keys and values share one cache type, but -ctk is {keys} and -ctv is {values}")
         if self.cache_type and self.cache_type.lower() != keys:
             raise ArgumentError(f"--kv-type {self.cache_type} contradicts -ctk and -ctv")
-        return {"n_ctx": self.context_size or None, "kv_type": keys}
+        is_given = self.cache_type or self.key_type or self.value_type  # Otherwise the model chooses.
+        return {"n_ctx": self.context_size or None, "kv_type": keys if is_given else None}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pyllm.cli.generation import Adapters, Sampling, Template
 from pyllm.cli.options import Loading, Source
 from pyllm.cli.replies import Replier
 from pyllm.cli.terminal import note
-from pyllm.errors import ArgumentError
+from pyllm.errors import ArgumentError, UnsupportedError
 
 
 def run(
@@ -46,6 +46,10 @@ def run(
 
     started = time.perf_counter()
     with loading.load(source) as model:
+        if not model._has_logits:
+            raise UnsupportedError(f"this {model.architecture} model does not generate text; use `pyllm embed`")
+        # Models with an encoder take instructions as they are, and have no template.
+        raw |= model._has_encoder and not template.is_given
         options = sampling.options | {"lora": adapters.load(model) or None}
         if verbose:
             note(f"loaded {name} in {time.perf_counter() - started:.2f} s, with a context of {model.n_ctx} tokens")

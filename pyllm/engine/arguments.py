@@ -53,6 +53,9 @@ def function(name: str, value: _Function) -> _Function:
 
 def token_ids(ids: object, vocabulary_size: int) -> NDArray[np.int32]:
     """At least one id, each within the vocabulary."""
+    # A step leaves the processor's caches cold, and each call of NumPy then takes some 20 µs.
+    if type(ids) is list and len(ids) == 1 and type(ids[0]) is int and 0 <= ids[0] < vocabulary_size:
+        return np.array(ids, np.int32)
     try:
         array = np.asarray(ids)
     except (TypeError, ValueError):

@@ -159,7 +159,7 @@ class Context:
 
     def _drop(self, seq: int) -> None:
         if seq in self._sequences:
-            self._sequences.pop(seq).rewind(0)  # A traceback may still refer to it, and must not keep its pages.
+            self._sequences.pop(seq).clear()
         self._repeatable.pop(seq, None)
         self._encoded.discard(seq)
 

@@ -21,13 +21,15 @@ from pyllm.text import TextStream, Tokenizer
 class Generator:
     """Checks a call's prompts and submits them to a model's step loop, which the first call creates."""
 
+    _loop_class = StepLoop
+
     def __init__(
         self, network: Network, tokenizer: Tokenizer | None, n_ctx: int, make_runner: Callable[[], Runner]
     ) -> None:
         metadata = network.checkpoint.metadata
         end_id = metadata.integer("tokenizer.ggml.eos_token_id", None)
         self._end_ids = tokenizer.end_ids if tokenizer else frozenset([] if end_id is None else [end_id])
-        self._recommended = recommended_sampling(metadata)
+        self._recommended = recommended_sampling(metadata, greedy=isinstance(network.architecture, EncoderDecoder))
         self._sizes = network.config.vocabulary_size, network.input_width
         self._decoder_start: Prompt | None = None
         if isinstance(network.architecture, EncoderDecoder):
@@ -40,7 +42,12 @@ class Generator:
 
     def stream(self, prompts: Sequence[object], options: Mapping[str, Any], *, continues_text: bool) -> Iterator[Chunk]:
         """Bad arguments raise at once. The work starts when the first chunk is asked for."""
-        settings, outbox = GenerateSettings.parse(options, self._recommended), Outbox()
+        return self._submit(prompts, GenerateSettings.parse(options, self._recommended), Request, continues_text)
+
+    def _submit(
+        self, prompts: Sequence[object], settings: GenerateSettings, make: Callable[..., Request], continues_text: bool
+    ) -> Iterator[Chunk]:
+        outbox = Outbox()
         if settings.stop and not self._tokenizer:
             raise UnsupportedError("the model has no vocabulary, so it cannot watch for stop strings")
         requests = []
@@ -52,7 +59,7 @@ class Generator:
                 before = prompt.tokens.tolist() if continues_text and not source and not prompt.extras else ()
                 text = TextStream(self._tokenizer, stop=settings.stop, prompt=before)
             requests.append(
-                Request(
+                make(
                     prompt,
                     settings,
                     source=source,
@@ -85,5 +92,5 @@ class Generator:
             if self._make_runner is None:
                 raise StateError("the model is closed")
             if self._loop is None:
-                self._loop = StepLoop(self._make_runner())
+                self._loop = self._loop_class(self._make_runner())
             return self._loop

@@ -100,14 +100,15 @@ class StepLoop:
         self._admit(runner)
         works = self._fill_batch(runner.settings.batch_size)
         try:
-            logits = iter(runner.run(list(works.values())))
+            logits, done = runner.run(list(works.values())), 0
         except ContextFullError as error:
             self._make_room(error)
             return
         for request, work in works.items():
             if work.wanted:
+                done += work.wanted
                 try:
-                    request.advance(self._sampler, next(logits))
+                    request.advance(self._sampler, logits[done - work.wanted : done])
                 except Error as error:
                     request.fail(error)
                 except BaseException:  # Such as Ctrl-C. The request may be another caller's, and is now half updated.
@@ -125,7 +126,7 @@ class StepLoop:
 
     def _drop_latest(self) -> None:
         if self._latest:
-            self._latest[1].rewind(0)  # A traceback may still refer to the sequence, and must not keep its pages.
+            self._latest[1].clear()
         self._latest = None
 
     def _admit(self, runner: Runner) -> None:
@@ -178,7 +179,7 @@ class StepLoop:
         newest = next(reversed(self._running))
         if len(self._running) > 1:
             self._waiting.appendleft(newest)
-            self._running.pop(newest).rewind(0)
+            self._running.pop(newest).clear()
             self._capacity = len(self._running)
         elif newest.generated:
             newest.finish("length")

@@ -187,8 +187,6 @@ class Model:
         if arguments.function("on_eval", on_eval) is None and eval_names != "*":
             raise ArgumentError("eval_names would have no effect without on_eval")
         settings = ContextSettings.parse({**self._options, **given(options)}, self._config.context_length)
-        if options.get("n_ctx") is not None:
-            settings.warn_beyond(self._config.context_length)
         with self._lock:
             network, adapters = self._open_network(), parse_mix(lora)
             observer = None if on_eval is None else Observer(eval_names, on_eval)
@@ -196,6 +194,8 @@ class Model:
             if observer:
                 observer.check(runner.names)
             self._contexts.add(context := Context(network, runner, observer, adapters))
+        if options.get("n_ctx") is not None:
+            settings.warn_beyond(self._config.context_length)
         return context
 
     def trace(

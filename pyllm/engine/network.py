@@ -49,7 +49,7 @@ class Network:
         self.checkpoint = checkpoint
         self._family = models.by_architecture(checkpoint.architecture)
         self._keys = checkpoint.metadata.scoped(f"{checkpoint.architecture}.")
-        self.quantization = Quantization(quantize)
+        self.quantization = Quantization(quantize, checkpoint.tensors)
 
         self.weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type)
         self.config = nn.Config(self._keys, self.weights.shape("token_embd.weight")[0])

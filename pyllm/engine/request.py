@@ -75,11 +75,14 @@ class Request:
             self.finish("length")
 
     def advance(self, sampler: Sampler, logits: NDArray[np.float32]) -> None:
-        """Choose the next token, and finish if that is the end."""
+        """Choose the next token from one row of logits, and finish if that is the end."""
         settings = self._settings
         token = sampler.choose(
-            logits, settings.temperature, settings.top_k, settings.top_p, settings.min_p, self._seed, self.generated
+            logits[0], settings.temperature, settings.top_k, settings.top_p, settings.min_p, self._seed, self.generated
         )
+        self._accept(token)
+
+    def _accept(self, token: int) -> None:
         if self.generated == 0:
             self._answered = time.perf_counter()
         if token in self._end_ids:

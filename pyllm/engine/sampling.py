@@ -11,7 +11,18 @@ from pyllm.errors import ArgumentError
 from pyllm.formats import Metadata
 
 
-class GenerateOptions(TypedDict, total=False):
+class UnmaskOptions(TypedDict, total=False):
+    """The options that only models that unmask take. None means the default."""
+
+    unmask_block: int | None
+    """The tokens in a block."""
+    unmask_steps: int | None
+    """The most steps for a block. By default there is one for each token."""
+    unmask_threshold: float | None
+    """A step also keeps every proposal whose probability is above this."""
+
+
+class GenerateOptions(UnmaskOptions, total=False):
     """The keyword options of `generate` and `chat`. None means the default. docs/generating.md describes each."""
 
     max_tokens: int | None
@@ -40,11 +51,14 @@ class ChatOptions(GenerateOptions, total=False):
 _FALLBACK = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
-def recommended_sampling(metadata: Metadata) -> dict[str, float]:
-    """The model's own settings. If it gives any, the filters that it leaves out are off."""
+def recommended_sampling(metadata: Metadata, *, greedy: bool) -> dict[str, float]:
+    """The model's own settings. If it gives any, the filters that it leaves out are off.
+
+    If it gives none, `greedy` is for models that translate or summarize, where sampling only adds mistakes.
+    """
     keys = metadata.scoped("general.sampling.")
     if not any(key in keys for key in ("temp", "top_k", "top_p", "min_p")):
-        return dict(_FALLBACK)
+        return _FALLBACK | ({"temperature": 0} if greedy else {})
 
     def share(key: str, default: float) -> float:
         if not 0 <= (value := keys.number(key, default)) <= 1:
@@ -79,6 +93,8 @@ class GenerateSettings:
         for name in options.keys() - GenerateOptions.__annotations__.keys():
             raise ArgumentError(f"there is no option named {name!r}")
         given = {name: value for name, value in options.items() if value is not None}
+        for name in given.keys() & UnmaskOptions.__annotations__.keys():
+            raise ArgumentError(f"{name} is only for models that generate by unmasking")
         values: dict[str, Any] = {**recommended, **given}
         # A filter asks for sampling, even of a model that recommends none.
         if values["temperature"] == 0 and "temperature" not in given and given.keys() & _FALLBACK.keys():

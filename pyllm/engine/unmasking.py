@@ -4,10 +4,11 @@ A completion starts as mask tokens, and is filled in one block after another. Ea
 of the block, and keeps the proposals that the model is surest of.
 """
 
+import functools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,21 +19,16 @@ from pyllm.engine import arguments
 from pyllm.engine.generator import Generator
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
-from pyllm.engine.request import Outbox, Prompt, Request
+from pyllm.engine.request import Prompt, Request
 from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner
-from pyllm.engine.sampling import GenerateSettings
+from pyllm.engine.sampling import GenerateSettings, UnmaskOptions
 from pyllm.engine.work import Work
 from pyllm.errors import (
     ArgumentError,
-    CancelledError,
-    ContextFullError,
-    Error,
     ModelFileError,
-    StateError,
-    UnsupportedError,
 )
-from pyllm.text import TextStream, Tokenizer
+from pyllm.text import Tokenizer
 
 # The defaults that were published with LLaDA and LLaDA2.
 _BLOCK = 32
@@ -41,17 +37,6 @@ _THRESHOLD = 0.95
 
 _MASK_KEY = "tokenizer.ggml.mask_token_id"
 _MASK_TEXTS = ("<|mask|>", "<|mdm_mask|>")
-
-
-class UnmaskOptions(TypedDict, total=False):
-    """The options that only models that unmask take. None means the default."""
-
-    unmask_block: int | None
-    """The tokens in a block."""
-    unmask_steps: int | None
-    """The most steps for a block. By default there is one for each token."""
-    unmask_threshold: float | None
-    """A step also keeps every proposal whose probability is above this."""
 
 
 @dataclass(frozen=True)
@@ -128,49 +113,23 @@ class _Canvas(Request):
         shares = np.exp(logits - logits.max())
         return token, float(shares[token] / shares.sum(dtype=np.float64))
 
-    def _accept(self, token: int) -> None:
-        if self.generated == 0:
-            self._answered = time.perf_counter()
-        if token in self._end_ids:
-            self.finish("stop")
-            return
-        self.tokens.append(token)
-        self._outbox.append(Chunk(self._text.push(token) if self._text else "", [token], self._index))
-        if self._text and self._text.stopped:
-            self.finish("stop")
-        elif len(self.tokens) >= self._limit:
-            self.finish("length")
-
 
 class _UnmaskingLoop(StepLoop):
     """A step loop in which a request reads its masks, and then takes them back."""
 
     def _step(self, runner: Runner) -> None:
-        running = cast(dict[_Canvas, _runtime.Sequence], self._running)
-        for canvas, sequence in running.items():
+        for canvas, sequence in cast(dict[_Canvas, _runtime.Sequence], self._running).items():
             sequence.rewind(min(len(sequence), canvas.settled))
-        self._retire()
-        self._admit(runner)
-        works: dict[_Canvas, Work] = {}
-        room = runner.settings.batch_size  # Every mask has a row of logits, so requests take turns.
-        for canvas in sorted(running, key=lambda canvas: canvas.stepped_at):
+        super()._step(runner)
+
+    def _fill_batch(self, room: int) -> dict[Request, Work]:
+        """Every mask has a row of logits, so requests take turns."""
+        works: dict[Request, Work] = {}
+        for canvas in sorted(cast(Iterable[_Canvas], self._running), key=lambda canvas: canvas.stepped_at):
             if room > 0:
-                works[canvas] = canvas.work(running[canvas])
+                works[canvas] = canvas.work(self._running[canvas])
                 room -= len(works[canvas].tokens)
-        try:
-            logits = runner.run(list(works.values()))
-        except ContextFullError as error:
-            self._make_room(error)
-            return
-        for canvas, work in works.items():
-            try:
-                canvas.advance(self._sampler, logits[: work.wanted])
-            except Error as error:
-                canvas.fail(error)
-            except BaseException:  # Such as Ctrl-C. The request may be another caller's, and is now half updated.
-                canvas.fail(CancelledError("the generation was interrupted"))
-                raise
-            logits = logits[work.wanted :]
+        return works
 
     def _first_sequence(self, runner: Runner, request: Request) -> _runtime.Sequence:
         assert isinstance(request, _Canvas)
@@ -187,6 +146,8 @@ class _UnmaskingLoop(StepLoop):
 class Unmasker(Generator):
     """A `Generator` for a model that unmasks."""
 
+    _loop_class = _UnmaskingLoop
+
     def __init__(
         self, network: Network, tokenizer: Tokenizer | None, n_ctx: int, make_runner: Callable[[], Runner]
     ) -> None:
@@ -200,31 +161,11 @@ class Unmasker(Generator):
         """Bad arguments raise at once. The work starts when the first chunk is asked for."""
         rest = dict(options)
         own = {name: rest.pop(name, None) for name in UnmaskOptions.__annotations__}
-        settings, outbox = GenerateSettings.parse(rest, self._recommended), Outbox()
+        settings = GenerateSettings.parse(rest, self._recommended)
         method = self._method({name: value for name, value in own.items() if value is not None})
         if rest.get("max_tokens") is not None:
             method = replace(method, masks=settings.max_tokens)
-        if settings.stop and not self._tokenizer:
-            raise UnsupportedError("the model has no vocabulary, so it cannot watch for stop strings")
-        requests: list[Request] = []
-        for index, given in enumerate(prompts):
-            prompt, text = self._checked(given), None
-            if self._tokenizer:
-                before = prompt.tokens.tolist() if continues_text and not prompt.extras else ()
-                text = TextStream(self._tokenizer, stop=settings.stop, prompt=before)
-            requests.append(
-                _Canvas(
-                    prompt,
-                    settings,
-                    method,
-                    n_ctx=self._n_ctx,
-                    end_ids=self._end_ids,
-                    text=text,
-                    outbox=outbox,
-                    index=index,
-                )
-            )
-        return self._step_loop().stream(requests, outbox)
+        return self._submit(prompts, settings, functools.partial(_Canvas, method=method), continues_text)
 
     def _method(self, options: Mapping[str, Any]) -> _Method:
         if self._mask is None:
@@ -247,14 +188,6 @@ class Unmasker(Generator):
             threshold=arguments.number("unmask_threshold", threshold, 0, 1),
             masks=-(-_MASKS // block) * block,
         )
-
-    def _step_loop(self) -> StepLoop:
-        with self._lock:
-            if self._make_runner is None:
-                raise StateError("the model is closed")
-            if self._loop is None:
-                self._loop = _UnmaskingLoop(self._make_runner())
-            return self._loop
 
 
 def _mask_token(network: Network, tokenizer: Tokenizer | None) -> int | None:

@@ -3,7 +3,9 @@ import itertools
 import json
 import sys
 import time
+import types
 
+import gguf
 import pytest
 
 import pyllm
@@ -35,6 +37,18 @@ def test_what_is_timed(cli, path, steps):
         {"test": "decode", "tokens": 3, "depth": 20, "sequences": 2, "tokens_per_second": 2, "samples": [2, 2]},
     ]
     assert report["threads"] == 1
+
+
+def test_shares_of_the_ceilings(cli, path, steps, monkeypatch):
+    machine = types.SimpleNamespace(multiply_ceiling=lambda _: 1e9, read_ceiling=lambda _: 1e8, name="", threads=1)
+    monkeypatch.setattr("pyllm.cli.bench.default_backend", lambda _: machine)
+    prompt, decode = json.loads(cli("bench", path, "-p", 1, "-n", 1, "-r", 1, "--ceilings", "--json").out)["results"]
+    matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2]
+    multiplied = [tensor for tensor in matrices if tensor.name != "token_embd.weight"]
+    # Attention over one token adds a little.
+    assert prompt["multiply_share"] == pytest.approx(2 * sum(each.n_elements for each in multiplied) / 1e9, rel=0.01)
+    assert prompt["read_share"] == pytest.approx(sum(each.n_bytes for each in multiplied) / 1e8, rel=0.01)
+    assert decode["read_share"] == prompt["read_share"]
 
 
 def test_the_table_names_the_machine(cli, path, monkeypatch):

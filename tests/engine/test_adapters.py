@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pyllm
-from pyllm.engine import runner
+from pyllm.engine.program import Program
 from pyllm.errors import ArgumentError, ModelFileError, StateError, UnsupportedError
 from tests.support.adapters import factors_for, merged, random_factors, write_adapter
 from tests.support.forward import expected_logits, random_ids, relative_error
@@ -36,14 +36,14 @@ def adapters(model, path, adapter_file):
 @pytest.fixture
 def steps(monkeypatch):
     """For each step that has run, its program and the logits of each piece of work that wanted one row."""
-    seen, run = [], runner._Program.run
+    seen, run = [], Program.run
 
     def record(program, batch, results, numbers):
         count = run(program, batch, results, numbers)
         seen.append((program, results[:count].copy()))
         return count
 
-    monkeypatch.setattr(runner._Program, "run", record)
+    monkeypatch.setattr(Program, "run", record)
     return seen
 
 

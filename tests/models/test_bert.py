@@ -144,6 +144,8 @@ def test_all_minilm_agrees_with_transformers(transformers, hub_model):
     means = np.array([hidden_states(model, ids).mean(axis=0) for ids in texts])
     expected = means / np.linalg.norm(means, axis=1, keepdims=True)
     assert relative_error(pyllm.load(folder, threads=1).embed(SENTENCES, truncate=True), expected) < 2e-5
+    rounded = pyllm.load(folder, "q8_0", threads=1).embed(SENTENCES, truncate=True)
+    assert (rounded * expected).sum(axis=1).min() > 0.999
 
 
 def test_ms_marco_agrees_with_transformers(transformers, hub_model):

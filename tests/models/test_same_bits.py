@@ -7,7 +7,7 @@ import pytest
 
 import pyllm
 from pyllm._runtime import Plan
-from pyllm.engine import runner
+from pyllm.engine import program
 from tests.support.forward import random_ids
 from tests.support.models import write_gguf
 
@@ -54,8 +54,7 @@ def test_logits_have_the_same_bits_however_they_are_computed(tmp_path, monkeypat
         check(f"one token with {options}", context.decode([IDS[length]]), slice(length, length + 1))
 
     fused = model.context()
-    monkeypatch.setattr(runner, "Plan", functools.partial(Plan, fuse=False))
+    monkeypatch.setattr(program, "Plan", functools.partial(Plan, fuse=False))
     unfused = model.context()
-    [unfused_program], [fused_program] = (context._runner._programs.values() for context in (unfused, fused))
-    assert unfused_program.plan.stage_count > fused_program.plan.stage_count
+    assert unfused._runner._plain.plan.stage_count > fused._runner._plain.plan.stage_count
     check("unfused", unfused.decode(IDS, logits="all"))
