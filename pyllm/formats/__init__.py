@@ -39,7 +39,7 @@ from pyllm.formats.rules import (
     transposed,
 )
 from pyllm.formats.source import resolve
-from pyllm.formats.table import DECODER, HuggingFaceTable
+from pyllm.formats.table import DECODER, STACKED_EXPERTS, HuggingFaceTable
 from pyllm.formats.tensor_types import BF16, F16, F32, TENSOR_TYPES, TensorType
 from pyllm.formats.transforms import with_stacked_experts
 
@@ -48,6 +48,7 @@ __all__ = [
     "DECODER",
     "F16",
     "F32",
+    "STACKED_EXPERTS",
     "TENSOR_TYPES",
     "Checkpoint",
     "HuggingFaceTable",

@@ -1,5 +1,6 @@
 """Hugging Face's config.json, and the rules that turn its settings into GGUF's keys."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,15 @@ Setting = Callable[[Metadata], Any]
 
 
 def read_config(folder: StrPath) -> dict[str, Any]:
-    """The contents of a folder's config.json, whose "model_type" is known to be a string."""
+    """The contents of a folder's config.json, whose "model_type" is known to be a string.
+
+    Without one, it is taken from the class in "architectures": "Qwen2MoeForCausalLM" gives "qwen2moe".
+    """
     path = Path(folder, "config.json")
     config = read_json(path)
+    match config.get("model_type"), config.get("architectures"):
+        case None, [str(name), *_]:
+            config["model_type"] = re.sub(r"(LMHead|Encoder)?Model$|(Model)?For[A-Z].*|_", "", name).lower()
     if not isinstance(config.get("model_type"), str):
         raise ModelFileError(f"{quoted(path)} does not say which 'model_type' it describes")
     return config

@@ -37,7 +37,9 @@ def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) 
 
     names = weight_names([path.name for path in folder.glob("*")], lambda: folder / INDEX_NAME, quoted(folder))
     paths = [folder / name for name in names]
-    sources = read_safetensors(paths, mmap=mmap, skip=lambda name: table.drops(name, config))
+    sources = read_safetensors(
+        paths, mmap=mmap, skip=lambda name: table.drops(name, config), split_axis=table.split_axis
+    )
     sources = joined(sources, config.scoped("quantization_config."))
     if packed := [name for name, tensor in sources.items() if tensor.type.name in ("U8", "F8_E4M3")]:
         raise UnsupportedError(
@@ -54,10 +56,11 @@ def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) 
 def checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
     """A folder's config.json with its defaults, unless it asks for something that the family cannot do."""
     path, given = folder / "config.json", read_config(folder)
-    model_type = given["model_type"]
-    if model_type not in table.model_types:
-        raise UnsupportedError(f"{quoted(path)} has the model type {model_type!r}, which is not {table.architecture}")
-    config = typed(_with_defaults(given, table), path)
+    if not (model_type := table.model_type(given["model_type"])):
+        raise UnsupportedError(
+            f"{quoted(path)} has the model type {given['model_type']!r}, which is not {table.architecture}"
+        )
+    config = typed(_with_defaults(given | {"model_type": model_type}, table), path)
     if quantization := config.scoped("quantization_config."):
         # MLX, and early bitsandbytes, name no method.
         method = quantization.get("quant_method", "bitsandbytes" if "load_in_8bit" in quantization else "unnamed")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pyllm.errors import ModelFileError
 from pyllm.formats.gguf import SPLIT_SUFFIX, part_names
-from pyllm.formats.safetensors import INDEX_NAME, SINGLE_NAME, weight_names
+from pyllm.formats.safetensors import INDEX_NAME, has_weights, weight_names
 
 # Only types that have kernels: any other would be downloaded and then refused.
 DEFAULT_TAGS = ["Q4_K_M", "Q4_K_S", "Q4_K", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "BF16", "F16", "F32"]
@@ -63,7 +63,7 @@ def is_description(name: str) -> bool:
 
 def has_safetensors_model(names: Collection[str]) -> bool:
     """Whether these files make a Hugging Face folder. Many GGUF repositories have a config.json too."""
-    return "config.json" in names and (SINGLE_NAME in names or INDEX_NAME in names)
+    return "config.json" in names and has_weights(names)
 
 
 def gguf_models(names: Iterable[str]) -> list[str]:

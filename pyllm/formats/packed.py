@@ -1,7 +1,7 @@
 """Quantized safetensors, which hold a matrix as two tensors: its codes and their scales."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,7 @@ from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.safetensors import U8
 from pyllm.formats.tensor_types import BF16, TensorType
-from pyllm.formats.transforms import misshapen
+from pyllm.formats.transforms import misshapen, releasing
 
 _MXFP4 = TensorType.named("MXFP4")
 _FP8 = TensorType.named("F8_E4M3")
@@ -54,7 +54,7 @@ def _mxfp4(blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
         return data
 
     shape = (*scales.shape[:-1], scales.shape[-1] * _MXFP4.block_size)
-    return StoredTensor(blocks.name, _MXFP4, shape, load, _releasing(blocks, scales))
+    return StoredTensor(blocks.name, _MXFP4, shape, load, releasing(blocks, scales))
 
 
 def _fp8(codes: StoredTensor, scales: StoredTensor, quantization: Metadata) -> StoredTensor:
@@ -79,7 +79,7 @@ def _fp8(codes: StoredTensor, scales: StoredTensor, quantization: Metadata) -> S
             data[where] = _bfloat16_bits(values[source[where]] * factors[(*matrix, band)][tile_of_column])
         return data.view(np.uint8)
 
-    return replace(codes, type=BF16, load=load, release=_releasing(codes, scales))
+    return replace(codes, type=BF16, load=load, release=releasing(codes, scales))
 
 
 def _fp8_values() -> NDArray[np.float32]:
@@ -94,11 +94,3 @@ def _bfloat16_bits(values: NDArray[np.float32]) -> NDArray[np.uint32]:
     """Rounds to the nearest, and ties to even."""
     bits = values.view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint32, copy=False)
-
-
-def _releasing(codes: StoredTensor, scales: StoredTensor) -> Callable[[], None]:
-    def release() -> None:
-        codes.release()
-        scales.release()
-
-    return release

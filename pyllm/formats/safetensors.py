@@ -1,4 +1,4 @@
-"""A reader for safetensors files, single or sharded."""
+"""A reader for safetensors files, single, sharded or split for tensor parallelism."""
 
 import json
 import math
@@ -12,9 +12,11 @@ from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.files import PICKLE_ADVICE, opened, quoted, read_json, wrong_content
 from pyllm.formats.tensor_file import TensorEntry, TensorFile
 from pyllm.formats.tensor_types import TensorType
+from pyllm.formats.transforms import concatenated
 
 SINGLE_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
+_PARALLEL_NAME = re.compile(r"(?P<group>pytorch_model-\d+)-TP-(common|(?P<rank>\d{1,9}))\.safetensors", re.ASCII)
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 MAX_DIMENSIONS = 8
@@ -26,28 +28,58 @@ _NAMES = ["F32", "F16", "BF16", "F64", "F8_E4M3", "I8", "I16", "I32", "I64"]
 _TYPES = {name: TensorType.named(name) for name in _NAMES} | {"U8": U8}
 
 
+def has_weights(names: Collection[str]) -> bool:
+    """Whether a folder with these files has safetensors weights."""
+    return SINGLE_NAME in names or INDEX_NAME in names or any(map(_PARALLEL_NAME.fullmatch, names))
+
+
 def weight_names(names: Collection[str], index: Callable[[], Path], where: str) -> list[str]:
     """Which of a folder's files hold the weights. `index` gives the path of the shard index, if that is needed."""
     if SINGLE_NAME in names:
         return [SINGLE_NAME]
     if INDEX_NAME in names:
         return _shard_names(index())
+    if parallel := _parallel_names(names, where):
+        return parallel
     if any(re.fullmatch(r"(pytorch_model|model|consolidated)[^/]*\.(bin|pth?|ckpt)", name) for name in names):
         raise UnsupportedError(f"{where} holds a pickled checkpoint; {PICKLE_ADVICE}")
     raise ModelFileError(f"{where} has no weights: neither {SINGLE_NAME} nor {INDEX_NAME} is there")
 
 
 def read_safetensors(
-    paths: Iterable[Path], *, mmap: bool = True, skip: Callable[[str], bool] = lambda name: False
+    paths: Iterable[Path],
+    *,
+    mmap: bool = True,
+    skip: Callable[[str], bool] = lambda name: False,
+    split_axis: Callable[[str], int | None] = lambda name: None,
 ) -> dict[str, StoredTensor]:
-    """The tensors of all these files under their own names, less those that `skip` is true of, whatever their type."""
-    tensors: dict[str, StoredTensor] = {}
+    """The tensors of all these files under their own names, less those that `skip` is true of, whatever their type.
+
+    A tensor that has a `split_axis` may have a slice in each of several files. They are joined in the order of `paths`.
+    """
+    slices: dict[str, list[StoredTensor]] = {}
     for path in paths:
-        shard = _read_file(path, mmap, skip)
-        if repeated := tensors.keys() & shard.keys():
-            raise ModelFileError(f"{quoted(path)} repeats the tensor {min(repeated)!r} of an earlier shard")
-        tensors |= shard
-    return tensors
+        for name, tensor in _read_file(path, mmap, skip).items():
+            if name in slices and split_axis(name) is None:
+                raise ModelFileError(f"{quoted(path)} repeats the tensor {name!r} of an earlier shard")
+            slices.setdefault(name, []).append(tensor)
+    return {
+        name: concatenated(parts, split_axis(name) or 0) if parts[1:] else parts[0] for name, parts in slices.items()
+    }
+
+
+def _parallel_names(names: Collection[str], where: str) -> list[str]:
+    """These have no index. Each group of tensors has one file that is common to all devices, or a file for each."""
+    groups: dict[str, list[tuple[int, str]]] = {}
+    for match in filter(None, map(_PARALLEL_NAME.fullmatch, names)):
+        groups.setdefault(match["group"], []).append((int(match["rank"] or -1), match[0]))
+    ranks = {group: {rank for rank, _ in files if rank >= 0} for group, files in groups.items()}
+    devices = max((rank + 1 for found in ranks.values() for rank in found), default=0)
+    for group, found in ranks.items():
+        if 0 < len(found) < devices:
+            absent = min(set(range(len(found) + 1)) - found)
+            raise ModelFileError(f"{where} lacks the file '{group}-TP-{absent:03}.safetensors'")
+    return [name for group in sorted(groups) for _, name in sorted(groups[group])]
 
 
 def _shard_names(index: Path) -> list[str]:

@@ -12,7 +12,7 @@ from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.config import Setting, head_size, integer, number, sliding_layers
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.rope import rope_settings
-from pyllm.formats.rules import Target, applied
+from pyllm.formats.rules import Target, applied, full_precision, split
 from pyllm.formats.transforms import stacked, widened
 
 # Early BERT files call a norm's weight and bias gamma and beta.
@@ -70,6 +70,10 @@ class HuggingFaceTable:
     """A prefix that the checkpoint's names may have, or several, of which a name may have any run."""
     ignored: Sequence[str] = ()
     """Shell patterns, such as "visual.*", for names less their root. These tensors are dropped unread."""
+    copies: Mapping[str, str] = field(default_factory=dict)
+    """Full names of tensors that repeat another, each with the name of that one, for which it can stand in."""
+    split_axes: Mapping[str, int] = field(default_factory=dict)
+    """Shell patterns for the tensors of which tensor-parallel files each hold a slice, with the axis that was cut."""
     quantizations: Sequence[str] = ("fp8",)
     """The values of "quant_method" that the family accepts.
 
@@ -93,6 +97,10 @@ class HuggingFaceTable:
         merged["ignored"] = (*self.ignored, *more.get("ignored", ()))
         return replace(self, architecture=architecture, model_types=model_types, **merged)
 
+    def model_type(self, name: str) -> str | None:
+        """The key of `model_types` that `name` spells. One taken from the name of a class lacks the punctuation."""
+        return next((kind for kind in self.model_types if name in (kind, re.sub("[-_]", "", kind))), None)
+
     def settings(self, config: Metadata) -> dict[str, Any]:
         """The GGUF keys, and any tensors, that follow from a configuration."""
         settings = {key: setting(config) for key, setting in self.keys.items()}
@@ -107,13 +115,18 @@ class HuggingFaceTable:
             if block and 0 <= int(block[2]) - config.integer("num_hidden_layers") < extra:
                 return True
         route = self._route(name)
-        return route is not None and route.target is None
+        return route is not None and route.target is None and name not in self.copies
+
+    def split_axis(self, name: str) -> int | None:
+        """The axis along which the checkpoint's tensor of this name may be cut into several files."""
+        return next((axis for pattern, axis in self.split_axes.items() if fnmatch.fnmatchcase(name, pattern)), None)
 
     def convert(self, sources: Mapping[str, StoredTensor], settings: Metadata) -> dict[str, StoredTensor]:
         """A checkpoint's tensors in GGUF's form. Those that the table does not list keep their names."""
         routed: list[tuple[StoredTensor, _Route]] = []
         stacks: dict[_Route, dict[int, StoredTensor]] = defaultdict(dict)
-        for name, tensor in sources.items():
+        stand_ins = {name: sources[copy] for copy, name in self.copies.items() if copy in sources}
+        for name, tensor in {**stand_ins, **sources}.items():
             route = self._route(name) or _Route(name, "", "")
             if route.stack:
                 stacks[route._replace(position=0)][route.position] = tensor
@@ -158,7 +171,7 @@ class HuggingFaceTable:
 
     def _route(self, name: str) -> _Route | None:
         local, prefix, targets = self._local(name), "", self.tensors
-        if any(fnmatch.fnmatchcase(local, pattern) for pattern in self.ignored):
+        if name in self.copies or any(fnmatch.fnmatchcase(local, pattern) for pattern in self.ignored):
             return _Route(None, "", "")
         if block := self._block(local):
             local, prefix = block[3], f"{self.block_names[block[1]]}.{block[2]}."
@@ -187,7 +200,7 @@ DECODER = HuggingFaceTable(
         "rope_theta": 10000.0,
         "tie_word_embeddings": False,
     },
-    requires={"hidden_act": ["silu", "swish"]},
+    requires={"hidden_act": ["silu", "swish"], "is_causal": [True]},
     keys={
         "vocab_size": integer("vocab_size"),
         "context_length": integer("max_position_embeddings"),
@@ -222,3 +235,14 @@ DECODER = HuggingFaceTable(
     },
 )
 """The names that most decoders in transformers share. A family's table extends it with what differs."""
+
+STACKED_EXPERTS: dict[str, Target] = {
+    "mlp.gate": full_precision("ffn_gate_inp"),
+    "mlp.experts.*.gate_proj": "ffn_gate_exps",
+    "mlp.experts.*.up_proj": "ffn_up_exps",
+    "mlp.experts.*.down_proj": "ffn_down_exps",
+    # The experts as transformers 5 holds them, and may save them.
+    "mlp.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+}
+"""The usual names of a block's router and experts, for a table's `blocks`."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -35,11 +35,31 @@ def stacked(name: str, parts: Sequence[StoredTensor]) -> StoredTensor:
             row[:] = part.read().ravel()
         return data
 
+    return StoredTensor(name, first.type, (len(parts), *first.shape), load, releasing(*parts))
+
+
+def concatenated(parts: Sequence[StoredTensor], axis: int) -> StoredTensor:
+    """Equal slices of one tensor, joined along `axis`."""
+    first = parts[0]
+    if axis >= len(first.shape):
+        raise misshapen(first, "has too few dimensions")
+    for part in parts:
+        if (part.type, part.shape) != (first.type, first.shape):
+            raise misshapen(part, f"differs from its first slice, {first.type} {first.shape}")
+    shape = (*first.shape[:axis], len(parts) * first.shape[axis], *first.shape[axis + 1 :])
+    return StoredTensor(
+        first.name, first.type, shape, lambda: np.concatenate([part.read() for part in parts], axis), releasing(*parts)
+    )
+
+
+def releasing(*parts: StoredTensor) -> Callable[[], None]:
+    """The `release` of a tensor that is made from `parts`."""
+
     def release() -> None:
         for part in parts:
             part.release()
 
-    return StoredTensor(name, first.type, (len(parts), *first.shape), load, release)
+    return release
 
 
 def with_stacked_experts(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:

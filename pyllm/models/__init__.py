@@ -15,7 +15,9 @@ def by_architecture(name: str) -> type[Architecture]:
 
 def by_model_type(name: str) -> type[Architecture]:
     """The family with this `model_type` in config.json."""
-    return _find("model type", name, {kind: family for family in _families() for kind in family.table.model_types})
+    known = {kind: family for family in _families() for kind in family.table.model_types}
+    spelled = next(filter(None, (family.table.model_type(name) for family in _families())), name)
+    return _find("model type", name if name in known else spelled, known)
 
 
 def _find(what: str, name: str, known: dict[str, type[Architecture]]) -> type[Architecture]:

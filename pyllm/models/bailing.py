@@ -2,8 +2,7 @@
 
 from pyllm import nn
 from pyllm.errors import UnsupportedError
-from pyllm.formats import DECODER, Metadata, choice, flag, integer, number
-from pyllm.models.qwen import STACKED_EXPERTS
+from pyllm.formats import DECODER, STACKED_EXPERTS, Metadata, choice, flag, integer, number
 
 
 def _refuse_first_version(config: Metadata) -> dict[str, None]:
@@ -61,4 +60,4 @@ class BailingMoe2(nn.Decoder):
         if not self.has_experts(layer):
             return super().make_feed_forward(weights, layer)
         self.config.count("expert_gating_func")  # Both kinds are in use, so neither is a safe default.
-        return nn.Experts(self.config, weights, layer, router=nn.Router(self.config, weights, normalize=False))
+        return nn.Experts(self.config, weights, router=nn.Router(self.config, weights, normalize=False))

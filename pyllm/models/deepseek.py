@@ -7,6 +7,7 @@ from pyllm import nn
 from pyllm.formats import (
     DECODER,
     F32,
+    STACKED_EXPERTS,
     Metadata,
     Rule,
     Target,
@@ -14,7 +15,6 @@ from pyllm.formats import (
     choice,
     constant,
     flag,
-    full_precision,
     integer,
     latent_rope_settings,
     number,
@@ -80,13 +80,9 @@ DEEPSEEK = DECODER.extend(
         "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
         "self_attn.kv_a_layernorm": "attn_kv_a_norm",
         "self_attn.kv_b_proj": _expansion(transposed("attn_k_b"), "attn_v_b", "attention.value_length_mla"),
-        "mlp.gate": full_precision("ffn_gate_inp"),
+        **STACKED_EXPERTS,
         "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
-        **{f"mlp.experts.*.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
         **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
-        # The experts as transformers 5 holds them, and may save them.
-        "mlp.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
-        "mlp.experts.down_proj": "ffn_down_exps.weight",
     },
 )
 
@@ -172,4 +168,4 @@ class DeepSeek(nn.Decoder):
         is_v3 = config.keys.integer("expert_gating_func", 0) == 2 or is_glm or "exp_probs_b.bias" in weights
         terms = config.count("expert_group_terms", 2 if is_v3 else 1)
         router = nn.Router(config, weights, normalize=False, sigmoid=is_glm, group_terms=terms)
-        return nn.Experts(config, weights, layer, router=router)
+        return nn.Experts(config, weights, router=router)

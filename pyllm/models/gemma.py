@@ -10,10 +10,6 @@ def _score_scale(config: Metadata) -> float:
     return float(scalar**-0.5)
 
 
-def _false_if_bidirectional(config: Metadata) -> bool | None:
-    return False if config.flag("use_bidirectional_attention", False) else None
-
-
 NORMS = {
     "input_layernorm": "attn_norm",
     "self_attn.q_norm": "attn_q_norm",
@@ -29,7 +25,7 @@ GEMMA = DECODER.extend(
     model_types={},
     defaults={"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "tie_word_embeddings": True}
     | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072},
-    requires={"hidden_act": None, "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"], "is_causal": [True]},
+    requires={"hidden_act": None, "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]},
     keys={"final_logit_softcapping": lambda config: config.number("final_logit_softcapping", 0.0)},
 )
 
@@ -56,8 +52,7 @@ GEMMA3 = GEMMA2.extend(
     requires={"use_bidirectional_attention": None},
     keys={
         "attn_logit_softcapping": None,
-        "attention.causal": _false_if_bidirectional,
-        "has_output": _false_if_bidirectional,
+        "attention.causal": lambda config: False if config.flag("use_bidirectional_attention", False) else None,
     },
     groups={"rope": layered_rope_settings},
 )
@@ -119,17 +114,18 @@ class Gemma2(Gemma):
 
 class Gemma3(Gemma):
     table = GEMMA3
+    may_see_ahead = True
     causal = True
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
-        self.causal = config.keys.flag("attention.causal", self.causal)
+        self.has_output = self.causal = config.keys.flag("attention.causal", self.causal)
         self.rope = nn.Rope(config, weights, interleaved=False)
         self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=10000)
         self.windows = config.windows(period=6)
         self.scale = _scale(config, layers_of_27b=62)
         super().__init__(config, weights)
         if not self.causal:
-            self.output = None
+            (weights / "output").ignore()
 
     def make_mixer(self, weights: nn.Weights, layer: int) -> nn.Layer:
         window, block = self.windows[layer], 1 if self.causal else nn.WHOLE_SEQUENCE

@@ -106,31 +106,25 @@ class _Attention:
         self.name, self.epsilon = weights.name("attn_out"), config.rms_epsilon
         self.rope, self.window, self.source = rope, window, source
         self.size = _head_size(config, sliding=window > 0)
-        self.heads, self.kv_heads = config.heads[layer], config.kv_heads[layer]
+        queries, keys = config.heads[layer] * self.size, config.kv_heads[layer] * self.size
 
-        counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        if "attn_qkv.weight" in weights:
-            counts = {"qkv": sum(counts.values())}
-        elif source:
-            counts = {"q": self.heads}
-        elif "attn_v.weight" not in weights and config.keys.flag("attention.values_from_keys", True):
-            del counts["v"]
-        self.projections = [
-            nn.Linear(weights / f"attn_{part}", config.width, count * self.size) for part, count in counts.items()
-        ]
+        sizes = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        if "attn_qkv.weight" not in weights:
+            if source:
+                sizes = {"attn_q": queries}
+            elif "attn_v.weight" not in weights and config.keys.flag("attention.values_from_keys", True):
+                del sizes["attn_v"]
+        self.inputs = nn.Projections(weights, config.width, "attn_qkv", **sizes)
         self.query_norm = nn.RMSNorm(weights / "attn_q_norm", self.size, self.epsilon)
         if source:
             for part in ("attn_k", "attn_v", "attn_k_norm"):  # The published models have these all the same.
                 (weights / part).ignore()
         else:
             self.key_norm = nn.RMSNorm(weights / "attn_k_norm", self.size, self.epsilon)
-        self.output = nn.Linear(weights / "attn_output", self.heads * self.size, config.width)
+        self.output = nn.Linear(weights / "attn_output", queries, config.width)
 
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
-        parts = [projection(x).reshape(nn.TOKENS, -1, self.size) for projection in self.projections]
-        if parts[0].shape[1] > self.heads:
-            merged = parts[0]
-            parts = [merged[:, : self.heads], merged[:, self.heads : -self.kv_heads], merged[:, -self.kv_heads :]]
+        parts = [part.reshape(nn.TOKENS, -1, self.size) for part in self.inputs(x)]
         if not self.source:
             keys, values = self.rope(self.key_norm(parts[1])), nn.ops.rms_norm(parts[-1], self.epsilon)
             self.memory = nn.ops.remember(keys, values, window=self.window)
@@ -212,7 +206,7 @@ class Gemma4(Gemma):
             return super().make_feed_forward_branch(weights, layer)
         config = self.config
         dense = self.make_feed_forward(weights, layer)
-        experts = nn.Experts(config, weights, layer, activation=nn.ops.gelu)
+        experts = nn.Experts(config, weights, activation=nn.ops.gelu)
         router_scale = weights.floats("ffn_gate_inp.scale", config.width)
         before_dense, after_dense, before_experts, after_experts, after_both = (
             self.make_norm(weights / name)

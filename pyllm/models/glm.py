@@ -1,8 +1,7 @@
 """GLM-4.5 and its successors with experts."""
 
 from pyllm import nn
-from pyllm.formats import DECODER, flag, integer, number
-from pyllm.models.qwen import STACKED_EXPERTS
+from pyllm.formats import DECODER, STACKED_EXPERTS, flag, integer, number
 
 GLM4_MOE = DECODER.extend(
     "glm4moe",
@@ -51,4 +50,4 @@ class Glm4Moe(nn.Decoder):
         if not self.has_experts(layer):
             return super().make_feed_forward(weights, layer)
         router = nn.Router(self.config, weights, normalize=False, sigmoid=True)
-        return nn.Experts(self.config, weights, layer, router=router)
+        return nn.Experts(self.config, weights, router=router)

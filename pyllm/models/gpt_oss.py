@@ -41,8 +41,8 @@ GPT_OSS = DECODER.extend(
 
 
 class _ClampedExperts(nn.Experts):
-    def __init__(self, config: nn.Config, weights: nn.Weights, layer: int) -> None:
-        super().__init__(config, weights, layer)
+    def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
+        super().__init__(config, weights)
         self.limit = config.positive("swiglu_limit", 7)
         self.sharpness = config.positive("swiglu_alpha", 1.702)
 
@@ -57,10 +57,8 @@ class GptOss(nn.Decoder):
     feed_forward_norm = "post_attention_norm"
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
-        self.rope = nn.Rope(config, weights, interleaved=False)
-        if _TRUNCATE not in config.keys:  # The published models' files predate this key, and none of them rounds.
-            untruncated = nn.Config(config.keys.overridden({_TRUNCATE: False}), config.vocabulary_size, config.n_ctx)
-            self.rope = nn.Rope(untruncated, weights, interleaved=False)
+        # The published models' files do not say whether YaRN's bounds are rounded, and none of them rounds.
+        self.rope = nn.Rope(config, weights, interleaved=False, truncate=False)
         base = config.positive("rope.freq_base", 10000)
         if config.positive("rope.freq_base_swa", base) != base:
             raise config.keys.invalid("rope.freq_base_swa", f"the other layers' base of {base:g}")
@@ -71,4 +69,4 @@ class GptOss(nn.Decoder):
         return nn.Attention(self.config, weights, layer, self.rope, window=self.windows[layer], sinks=True)
 
     def make_feed_forward(self, weights: nn.Weights, layer: int) -> nn.Layer:
-        return _ClampedExperts(self.config, weights, layer)
+        return _ClampedExperts(self.config, weights)

@@ -10,6 +10,7 @@ GRANITE = LLAMA.extend(
     "granite",
     model_types={"granite": {}},
     defaults={"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1},
+    requires={"is_causal": [True]},
     keys={
         "embedding_scale": number("embedding_multiplier"),
         "attention.scale": number("attention_multiplier"),

@@ -46,9 +46,10 @@ GROK = DECODER.extend(
         "attention.output_scale": lambda config: config.number("attn_output_multiplier", head_size(config) ** -0.5),
         "attn_logit_softcapping": number("attn_logit_softcapping", "max_attn_value"),
         "final_logit_softcapping": number("final_logit_softcapping"),
-        "expert_feed_forward_length": integer("moe_intermediate_size"),
+        "expert_feed_forward_length": integer("moe_intermediate_size", "intermediate_size"),
     },
     groups={"yarn": _yarn_settings},
+    split_axes={"*.experts.*.w[13].weight": 0, "*.experts.*.w2.weight": 1},
     root=("model.", "transformer."),
     block_names={"layers": "blk", "decoder_layer": "blk"},
     tensors={"in_out_embed": "token_embd", "rms_norm": "output_norm", "norm.scale": "output_norm.weight"},
@@ -103,7 +104,7 @@ class Grok(nn.Decoder):
         )
 
     def make_feed_forward(self, weights: nn.Weights, layer: int) -> nn.Layer:
-        experts = nn.Experts(self.config, weights, layer, activation=nn.ops.gelu)
+        experts = nn.Experts(self.config, weights, activation=nn.ops.gelu)
         if "ffn_up.weight" not in weights:
             return experts
         dense = nn.MLP(self.config, weights, self.config.feed_forward_widths[layer], activation=nn.ops.gelu)

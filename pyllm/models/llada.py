@@ -11,6 +11,7 @@ LLADA_MOE = QWEN3_MOE.extend(
     model_types={"llada": {}},
     requires={
         "architectures": [["LLaDAMoEModel"], ["LLaDAMoEModelLM"]],  # The dense LLaDA has the same model type.
+        "is_causal": None,
         "qk_layernorm": [True],
         "clip_qkv": [None],
         "moe_router_score_function": ["softmax"],
@@ -29,7 +30,8 @@ LLADA_MOE = QWEN3_MOE.extend(
 LLADA2 = BAILING_MOE2.extend(
     "llada2",
     model_types={"llada2_moe": {}},
-    requires={"expert_capacity": [None]},  # With one, the tokens of a block choose their experts together.
+    # With a capacity, the tokens of a block choose their experts together.
+    requires={"expert_capacity": [None], "is_causal": None},
     keys={"attention.block_length": integer("block_length", "block_size"), "mask_token_id": integer("mask_token_id")},
 )
 

@@ -10,6 +10,7 @@ _MIXTRAL = {"num_local_experts": 8, "num_experts_per_tok": 2, "rms_norm_eps": 1e
 LLAMA = DECODER.extend(
     "llama",
     model_types={"llama": {}, "mistral": MISTRAL, "ministral": MISTRAL, "mixtral": _SIZES | _MIXTRAL},
+    requires={"is_causal": None},
     keys={
         "attention.causal": flag("is_causal"),
         # Checkpoints that were renamed to Llama may keep the setting, but its code has no window.
@@ -34,6 +35,7 @@ LLAMA = DECODER.extend(
 
 class Llama(nn.Decoder):
     table = LLAMA
+    may_see_ahead = True
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         self.rope = nn.Rope(config, weights, interleaved=True)

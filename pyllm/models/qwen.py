@@ -1,17 +1,8 @@
 """Qwen2 and Qwen3, dense and with experts."""
 
 from pyllm import nn
-from pyllm.formats import DECODER, flag, full_precision, integer, split, switched_windows, when
+from pyllm.formats import DECODER, STACKED_EXPERTS, flag, full_precision, integer, switched_windows, when
 
-STACKED_EXPERTS = {
-    "mlp.gate": full_precision("ffn_gate_inp"),
-    "mlp.experts.*.gate_proj": "ffn_gate_exps",
-    "mlp.experts.*.up_proj": "ffn_up_exps",
-    "mlp.experts.*.down_proj": "ffn_down_exps",
-    # The experts as transformers 5 holds them, and may save them.
-    "mlp.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
-    "mlp.experts.down_proj": "ffn_down_exps.weight",
-}
 _EXPERT_KEYS = {
     "expert_count": integer("num_local_experts", "num_experts"),
     "expert_feed_forward_length": integer("moe_intermediate_size"),
@@ -93,11 +84,7 @@ class Qwen2Moe(Qwen2):
         if "ffn_up.weight" in weights:
             return nn.MLP(self.config, weights, self.config.feed_forward_widths[layer])
         router = nn.Router(self.config, weights, normalize=self.normalizes_experts)
-        config, key = self.config, "expert_feed_forward_length"
-        if key not in config.keys:  # Early files leave it out.
-            keys = config.keys.overridden({key: weights.shape("ffn_down_exps.weight")[-1]})
-            config = nn.Config(keys, config.vocabulary_size)
-        return nn.Experts(config, weights, layer, router=router)
+        return nn.Experts(self.config, weights, router=router)
 
 
 class Qwen3Moe(Qwen2Moe):

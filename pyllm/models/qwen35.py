@@ -1,13 +1,12 @@
 """Qwen3.5, dense and with experts: gated delta-rule layers, with gated attention in every few."""
 
-import itertools
-
 import numpy as np
 from numpy.typing import NDArray
 
 from pyllm import nn
 from pyllm.formats import (
     DECODER,
+    STACKED_EXPERTS,
     Metadata,
     constant,
     full_precision,
@@ -16,7 +15,6 @@ from pyllm.formats import (
     negative_exp,
     plus_one,
     reordered,
-    split,
     squeezed,
 )
 from pyllm.nn import TOKENS, ops
@@ -78,28 +76,10 @@ QWEN35_MOE = QWEN35.extend(
         "expert_feed_forward_length": integer("moe_intermediate_size"),
         "expert_shared_feed_forward_length": integer("shared_expert_intermediate_size"),
     },
-    blocks={
-        "mlp.gate": full_precision("ffn_gate_inp"),
-        "mlp.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
-        "mlp.experts.down_proj": "ffn_down_exps.weight",
-        **{f"mlp.experts.*.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
-        **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
-        "mlp.shared_expert_gate": full_precision("ffn_gate_inp_shexp"),
-    },
+    blocks=STACKED_EXPERTS
+    | {f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
+    | {"mlp.shared_expert_gate": full_precision("ffn_gate_inp_shexp")},
 )
-
-
-class Projections:
-    """Products of one input, by name and size. The file may hold their matrices as one, under the name `merged`."""
-
-    def __init__(self, weights: nn.Weights, width: int, merged: str, **sizes: int) -> None:
-        self.bounds = list(itertools.pairwise(itertools.accumulate(sizes.values(), initial=0)))
-        stored = {merged: sum(sizes.values())} if f"{merged}.weight" in weights else sizes
-        self.products = [nn.Linear(weights / name, width, size) for name, size in stored.items()]
-
-    def __call__(self, x: nn.Tensor) -> list[nn.Tensor]:
-        results = [product(x) for product in self.products]
-        return results if len(results) > 1 else [results[0][:, start:stop] for start, stop in self.bounds]
 
 
 class GatedAttention:
@@ -108,7 +88,7 @@ class GatedAttention:
     def __init__(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope) -> None:
         self.name, self.rope, self.size = weights.name("attn_out"), rope, config.key_size
         queries, keys = config.heads[layer] * self.size, config.kv_heads[layer] * self.size
-        self.inputs = Projections(weights, config.width, "attn_qkv", attn_q=2 * queries, attn_k=keys, attn_v=keys)
+        self.inputs = nn.Projections(weights, config.width, "attn_qkv", attn_q=2 * queries, attn_k=keys, attn_v=keys)
         self.norms = [nn.RMSNorm(weights / f"attn_{part}_norm", self.size, config.rms_epsilon) for part in "qk"]
         self.output = nn.Linear(weights / "attn_output", queries, config.width)
 
@@ -130,8 +110,8 @@ class GatedDelta:
         self.epsilon = config.not_negative("ssm.key_norm_epsilon", config.rms_epsilon)
         self.norm = nn.RMSNorm(weights / "ssm_norm", config.quotient(inner, "ssm.time_step_rank"), config.rms_epsilon)
         channels = self.values_start + inner
-        self.inputs = Projections(weights, width, "attn_qkv_gate", attn_qkv=channels, attn_gate=inner)
-        self.controls = Projections(weights, width, "ssm_beta_alpha", ssm_beta=self.heads, ssm_alpha=self.heads)
+        self.inputs = nn.Projections(weights, width, "attn_qkv_gate", attn_qkv=channels, attn_gate=inner)
+        self.controls = nn.Projections(weights, width, "ssm_beta_alpha", ssm_beta=self.heads, ssm_alpha=self.heads)
         self.convolution = nn.DepthwiseConvolution(weights / "ssm_conv1d", channels, config.count("ssm.conv_kernel"))
         self.step_bias, self.rates = weights.floats("ssm_dt.bias", self.heads), weights.floats("ssm_a", self.heads)
         self.output = nn.Linear(weights / "ssm_out", inner, width)

@@ -55,7 +55,7 @@ class SmallThinker(nn.Decoder):
     def make_block(self, weights: nn.Weights, layer: int) -> nn.AnyBlock:
         attention = nn.Residual(self.make_norm(weights / "attn_norm"), self.make_mixer(weights, layer))
         norm = self.make_norm(weights / "ffn_norm")
-        experts = nn.Experts(self.config, weights, layer, activation=nn.ops.relu)
+        experts = nn.Experts(self.config, weights, activation=nn.ops.relu)
 
         def block(x: nn.Tensor, narrow: nn.Layer) -> nn.Tensor:
             attended = narrow(attention(x))

@@ -10,7 +10,7 @@ from pyllm.nn.convolution import DepthwiseConvolution
 from pyllm.nn.decoder import AnyBlock, Block, Decoder, Residual
 from pyllm.nn.experts import Experts, Router
 from pyllm.nn.feed_forward import MLP, relu_squared
-from pyllm.nn.layers import Embedding, ExpertLinear, Linear
+from pyllm.nn.layers import Embedding, ExpertLinear, Linear, Projections
 from pyllm.nn.norms import Layer, LayerNorm, RMSNorm, softcap
 from pyllm.nn.rope import Rope
 from pyllm.nn.weights import Weights, recomputed
@@ -34,6 +34,7 @@ __all__ = [
     "Layer",
     "LayerNorm",
     "Linear",
+    "Projections",
     "RMSNorm",
     "Residual",
     "Rope",

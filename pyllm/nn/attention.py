@@ -1,10 +1,8 @@
 """Self-attention."""
 
-import itertools
-
 from pyllm._graph import TOKENS, Tensor, Weight, attend, remember
 from pyllm.nn.config import Config
-from pyllm.nn.layers import Linear
+from pyllm.nn.layers import Linear, Projections
 from pyllm.nn.norms import Layer, RMSNorm
 from pyllm.nn.weights import Weights
 
@@ -41,10 +39,8 @@ class Attention:
         self.name = weights.name("attn_out")
         heads, kv_heads = config.heads[layer], config.kv_heads[layer]
         self.shapes = [(heads, config.key_size), (kv_heads, config.key_size), (kv_heads, config.value_size)]
-        sizes = [count * size for count, size in self.shapes]
-        self.bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
-        parts = {"qkv": sum(sizes)} if "attn_qkv.weight" in weights else dict(zip("qkv", sizes, strict=True))
-        self.projections = [Linear(weights / f"attn_{part}", config.width, size) for part, size in parts.items()]
+        queries, keys, values = (count * size for count, size in self.shapes)
+        self.inputs = Projections(weights, config.width, "attn_qkv", attn_q=queries, attn_k=keys, attn_v=values)
         self.norms = [
             RMSNorm(weights / f"attn_{part}_norm", config.key_size, config.rms_epsilon) for part in "qk" if head_norms
         ]
@@ -65,7 +61,4 @@ class Attention:
 
     def project(self, x: Tensor) -> list[Tensor]:
         """Queries, keys and values, as [tokens, heads, size]."""
-        parts = [projection(x) for projection in self.projections]
-        if len(parts) == 1:
-            parts = [parts[0][:, start:stop] for start, stop in self.bounds]
-        return [part.reshape(TOKENS, *shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        return [part.reshape(TOKENS, *shape) for part, shape in zip(self.inputs(x), self.shapes, strict=True)]

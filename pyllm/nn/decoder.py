@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pyllm._graph import Tensor, select_outputs
+from pyllm.errors import UnsupportedError
 from pyllm.nn.architecture import Architecture
 from pyllm.nn.batch import Batch
 from pyllm.nn.config import Config
@@ -56,13 +57,19 @@ class Decoder(Architecture):
     """
 
     feed_forward_norm = "ffn_norm"
+    has_output = True
+    """Whether it gives logits, if the file does not say."""
+    may_see_ahead = False
+    """Whether the family acts on the key "attention.causal"."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
+        if not (self.may_see_ahead or self.unmasks or config.keys.flag("attention.causal", True)):
+            raise UnsupportedError(f"'attention.causal' is false, but {self.table.architecture} can only look back")
         self.config = config
         self.embedding = Embedding(weights / "token_embd", config.vocabulary_size, config.width)
         self.blocks = [self.make_block(weights / f"blk.{layer}", layer) for layer in range(config.layers)]
         self.norm = self.make_norm(weights / "output_norm")
-        if config.keys.flag("has_output", True):
+        if config.keys.flag("has_output", self.has_output):
             self.output = Linear(weights / "output", config.width, config.vocabulary_size, tied=weights / "token_embd")
         for layer in range(config.layers, config.stored_layers):
             (weights / f"blk.{layer}").ignore()
@@ -83,7 +90,7 @@ class Decoder(Architecture):
 
     def make_feed_forward(self, weights: Weights, layer: int) -> Layer:
         if self.has_experts(layer):
-            return Experts(self.config, weights, layer)
+            return Experts(self.config, weights)
         return MLP(self.config, weights, self.config.feed_forward_widths[layer])
 
     def has_experts(self, layer: int) -> bool:

@@ -52,15 +52,16 @@ class Router:
 class Experts:
     """Sends each token through its best few gated MLPs and sums the results, plus that of a shared MLP if there is one.
 
-    Their width is "expert_feed_forward_length", or else that of the layer's dense network.
+    Their width is "expert_feed_forward_length", or else that of the stored matrices.
     """
 
     def __init__(
-        self, config: Config, weights: Weights, layer: int, *, router: Router | None = None, activation: Layer = silu
+        self, config: Config, weights: Weights, *, router: Router | None = None, activation: Layer = silu
     ) -> None:
         self.router = router or Router(config, weights)
         self.activation = activation
-        self.hidden = config.count("expert_feed_forward_length", 0, least=0) or config.feed_forward_widths[layer]
+        declared_width = config.count("expert_feed_forward_length", 0, least=0)
+        self.hidden = declared_width or weights.shape("ffn_down_exps.weight")[-1]
         merged = "ffn_gate_up_exps.weight" in weights
         self.inward = [
             ExpertLinear(weights / name, config.experts, config.width, (1 + merged) * self.hidden)

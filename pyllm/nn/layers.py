@@ -1,5 +1,7 @@
 """Blocks with one matrix. Each adds the terms of any adapters, and names its result for eval callbacks."""
 
+import itertools
+
 from pyllm._graph import Tensor, Weight, expert_matmul, gather, matmul
 from pyllm.nn.weights import Weights
 
@@ -38,6 +40,20 @@ class Linear:
         y = y * self.scale if self.scale else y
         y = self._adapters.after_product(self.name, self.matrix, x, y)
         return (y + self.bias if self.bias else y).named(self.name)
+
+
+class Projections:
+    """Products of one input, by name and size. The file may hold their matrices as one, under the name `merged`."""
+
+    def __init__(self, weights: Weights, inputs: int, merged: str, **sizes: int) -> None:
+        self.bounds = list(itertools.pairwise(itertools.accumulate(sizes.values(), initial=0)))
+        self.is_merged = f"{merged}.weight" in weights
+        stored = {merged: sum(sizes.values())} if self.is_merged else sizes
+        self.products = [Linear(weights / name, inputs, size) for name, size in stored.items()]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        results = [product(x) for product in self.products]
+        return [results[0][:, start:stop] for start, stop in self.bounds] if self.is_merged else results
 
 
 class ExpertLinear:

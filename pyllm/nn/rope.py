@@ -20,6 +20,7 @@ class Rope:
         sliding_base: Makes this the rotation of sliding layers, where a family has a separate one: it is never scaled,
             and the "_swa" keys apply. This is its base if they give none.
         fast_turns: YaRN's upper bound, if the file gives none.
+        truncate: Whether YaRN's bounds are rounded to whole pairs, if the file does not say.
         magnified: Whether YaRN also magnifies the sines and cosines.
     """
 
@@ -32,6 +33,7 @@ class Rope:
         head_size: int | None = None,
         sliding_base: float | None = None,
         fast_turns: float = 32,
+        truncate: bool = True,
         magnified: bool = True,
     ) -> None:
         head_size = head_size or config.key_size
@@ -59,7 +61,7 @@ class Rope:
             factor = config.positive("rope.scaling.factor", config.positive("rope.scale_linear", 1))
             # YaRN with none of its extrapolation is linear scaling.
             strength = config.keys.number("rope.scaling.yarn_ext_factor", 1) if kind == "yarn" else 0
-            kept = strength * _yarn_share(config, self.size, base, fast_turns) if strength else 0
+            kept = strength * _yarn_share(config, self.size, base, fast_turns, truncate) if strength else 0
             self.frequencies *= kept + (1 - kept) / factor
             self.yarn_factor = max(factor, 1) if strength else 1
         if magnified:
@@ -80,7 +82,7 @@ def _divisors(config: Config, weights: Weights, pairs: int) -> Weight | None:
     return long if config.n_ctx > config.count("rope.scaling.original_context_length", config.context_length) else short
 
 
-def _yarn_share(config: Config, size: int, base: float, fast_turns: float) -> NDArray[np.float64]:
+def _yarn_share(config: Config, size: int, base: float, fast_turns: float, truncate: bool) -> NDArray[np.float64]:
     """How much of each pair's own frequency is kept: all if it turned often in training, and none if slowly."""
     if base <= 1:
         raise config.keys.invalid("rope.freq_base", "above 1 for YaRN")
@@ -91,7 +93,7 @@ def _yarn_share(config: Config, size: int, base: float, fast_turns: float) -> ND
 
     low = pair_that_turns(config.positive("rope.scaling.yarn_beta_fast", fast_turns))
     high = pair_that_turns(config.positive("rope.scaling.yarn_beta_slow", 1))
-    if config.keys.flag("rope.scaling.yarn_truncate", True):
+    if config.keys.flag("rope.scaling.yarn_truncate", truncate):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
     return np.interp(np.arange(size // 2), [low, max(high, low + 0.001)], [1.0, 0.0])

@@ -80,7 +80,9 @@ def test_defaults_are_those_of_transformers(transformers, write_folder, table, m
     results = []
     for config in ({"model_type": model_type}, transformers.AutoConfig.for_model(model_type).to_dict()):
         (folder / "config.json").write_text(json.dumps(config))
-        results.append({key: value for key, value in open_folder(folder, table).metadata.items() if value != 0})
+        keys = dict(open_folder(folder, table).metadata)
+        assert np.all(keys.pop("llama.attention.sliding_window_pattern", True))  # Without it, too, all layers slide.
+        results.append({key: value for key, value in keys.items() if value != 0})
     assert results[0] == results[1]
 
 
@@ -88,7 +90,8 @@ def test_sliding_windows(settings_of):
     prefix = "llama.attention.sliding_"
     assert settings_of(prefix, model_type="mistral") == {"window": 4096}
     assert settings_of(prefix, model_type="mistral", sliding_window=None) == {}
-    layered = settings_of(prefix, sliding_window=8, layer_types=["full_attention", "sliding_attention"])
+    kinds = ["full_attention", "sliding_attention"]
+    layered = settings_of(prefix, model_type="ministral", sliding_window=8, layer_types=kinds)
     assert (layered["window"], layered["window_pattern"].tolist()) == (8, [False, True])
 
 

@@ -112,6 +112,14 @@ def test_only_the_needed_files_of_a_folder_are_fetched(hub):
     assert set(hub.fetched) == set(FOLDER)
 
 
+def test_tensor_parallel_files_are_fetched_without_an_index(hub):
+    weights = [f"pytorch_model-0000{name}.safetensors" for name in ("0-TP-common", "1-TP-000", "1-TP-001")]
+    hub.files = DESCRIPTION + weights + CLUTTER
+    folder = resolve("org/repo")
+    assert hub.fetched == DESCRIPTION + weights
+    assert resolve(folder) == folder
+
+
 def test_sentence_transformers_modules_are_fetched_without_other_runtimes(hub):
     described = ["config.json", "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"]
     described += ["1_Pooling/config.json", "2_Dense/config.json"]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import pyllm
 from pyllm.errors import ModelFileError, UnsupportedError
@@ -132,4 +133,38 @@ def test_other_models_are_refused(test_data, tmp_path, settings):
     write_folder(test_data, tmp_path, "git")
     edit_config(tmp_path, **settings)
     with pytest.raises(UnsupportedError, match=next(iter(settings))):
+        pyllm.load(tmp_path)
+
+
+def split_among_devices(folder, devices=4):
+    """As Grok-2 is published: no index, and a slice of every expert in each device's files."""
+    files = {}
+    for name, values in load_file(folder / "model.safetensors").items():
+        if ".experts." not in name:
+            files.setdefault("00000-TP-common", {})[name] = values
+            continue
+        matrix = int(name.removesuffix(".weight")[-1])
+        for rank, part in enumerate(np.split(values, devices, axis=int(matrix == 2))):
+            files.setdefault(f"{5 + matrix:05}-TP-{rank:03}", {})[name] = part.copy()
+    (folder / "model.safetensors").unlink()
+    for name, tensors in files.items():
+        save_file(tensors, folder / f"pytorch_model-{name}.safetensors")
+
+
+def test_tensor_parallel_files_are_joined(test_data, tmp_path):
+    path = write_folder(test_data, tmp_path, "git")
+    split_among_devices(tmp_path)
+    assert np.array_equal(all_logits(tmp_path, IDS), all_logits(path, IDS))
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [("00007-TP-001", "00007-TP-001"), ("00006-TP-003", "00006-TP-003"), ("*-TP-003", "ffn_gate_exps")],
+)
+def test_a_missing_slice_is_noticed(test_data, tmp_path, lost, message):
+    write_folder(test_data, tmp_path, "git")
+    split_among_devices(tmp_path)
+    for path in tmp_path.glob(f"pytorch_model-{lost}.safetensors"):
+        path.unlink()
+    with pytest.raises(ModelFileError, match=message):
         pyllm.load(tmp_path)

@@ -7,6 +7,7 @@ import pytest
 import pyllm
 from pyllm.errors import ContextFullError, ModelFileError, StateError, UnsupportedError
 from tests.support.adapters import write_adapter
+from tests.support.checkpoints import copy_folder, edit_folder
 from tests.support.forward import random_ids, relative_error
 from tests.support.models import write_file
 
@@ -93,6 +94,20 @@ def test_fixtures_match_transformers(transformers, test_data, name):
 def test_variants_match_transformers(transformers, tmp_path, settings):
     expected = original_logits(save_random(transformers, tmp_path, **settings), SOURCE, TARGET)
     assert relative_error(logits_of(pyllm.load(tmp_path, kv_type="f32"), SOURCE, TARGET), expected) < 2e-5
+
+
+@pytest.mark.parametrize(
+    "names", [["encoder.embed_tokens"], ["decoder.embed_tokens"], ["shared", "encoder.embed_tokens"]]
+)
+def test_the_embedding_may_be_saved_under_any_of_its_names(test_data, tmp_path, names):
+    def renamed(tensors):
+        others = {name: values for name, values in tensors.items() if "shared" not in name and "embed_" not in name}
+        return others | {f"{name}.weight": tensors["shared.weight"] for name in names}
+
+    original = test_data / "fixtures/t5.hf"
+    folder = edit_folder(copy_folder(original, tmp_path), tensors=renamed)
+    found, expected = (logits_of(pyllm.load(source), SOURCE[:9], TARGET[:9]) for source in (folder, original))
+    assert np.array_equal(found, expected)
 
 
 def test_an_encoders_folder_matches_transformers(transformers, tmp_path):
