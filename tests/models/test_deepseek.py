@@ -16,11 +16,11 @@ from tests.support.checkpoints import (
     edited_gguf,
     error,
     fixture_error,
-    logits,
     save_random,
     torch_logits,
 )
 from tests.support.models import write_gguf
+from tests.support.variants import all_logits
 
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
 TINY = ROTARY | {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 32, "v_head_dim": 12}
@@ -89,7 +89,7 @@ def test_glm_files_without_a_gating_function_use_the_sigmoid(test_data, tmp_path
 
     keys = {"block_count": 47, "vocab_size": None}
     path = edited_gguf(test_data / "fixtures/deepseek2-lite.gguf", tmp_path / "model.gguf", keys, grown)
-    softmax, sigmoid = (logits(path, [5], overrides={"deepseek2.expert_gating_func": kind}) for kind in (1, 2))
+    softmax, sigmoid = (all_logits(path, [5], overrides={"deepseek2.expert_gating_func": kind}) for kind in (1, 2))
     assert error(path, sigmoid, [5]) == 0
     assert error(path, softmax, [5]) > 1e-2
 
@@ -112,7 +112,7 @@ def write_old_layout(path, expansion, unrotated):
 def test_the_old_layout_in_narrow_types(tmp_path, kind, unrotated, key_type, limit):
     element = gguf.GGMLQuantizationType[kind]
     data = gguf.quantize(np.random.default_rng(1).normal(0, 0.2, (2 * (unrotated + 16), 32)).astype("f4"), element)
-    expected = logits(write_old_layout(tmp_path / "wide.gguf", gguf.dequantize(data, element), unrotated))
+    expected = all_logits(write_old_layout(tmp_path / "wide.gguf", gguf.dequantize(data, element), unrotated), IDS)
     path = write_old_layout(tmp_path / "narrow.gguf", (data, kind), unrotated)
     assert error(path, expected) < limit
     claims = Network(open_checkpoint(path)).weights.claims

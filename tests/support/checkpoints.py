@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import pyllm
 from tests.support.forward import random_ids, relative_error
-from tests.support.models import write_file
+from tests.support.variants import Contents, all_logits
 
 IDS = random_ids(48, 96)
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4, "pad_token_id": 0}
@@ -20,13 +20,8 @@ ROTARY_KEYS = {"context_length": 256, "embedding_length": 64, "block_count": 3, 
 ROTARY_KEYS |= {"attention.head_count": 4, "attention.head_count_kv": 2}
 
 
-def logits(source, ids=IDS, **options):
-    with pyllm.load(source, threads=1, kv_type="f32", **options) as model:
-        return model.context().decode(ids, logits="all")
-
-
 def error(source, expected, ids=IDS, **options):
-    return relative_error(logits(source, ids, **options), expected)
+    return relative_error(all_logits(source, ids, **options), expected)
 
 
 def fixture_error(test_data, name, source):
@@ -74,11 +69,8 @@ def copy_folder(source, folder):
 
 def edited_gguf(source, path, keys=None, tensors=dict):
     """As `edit_folder`, on a copy. The keys lack the architecture's prefix."""
-    reader = gguf.GGUFReader(source)
-    architecture = reader.fields["general.architecture"].contents()
-    prefix = f"{architecture}."
-    old = {name.removeprefix(prefix): field.contents() for name, field in reader.fields.items() if prefix in name}
-    return _write(path, architecture, old | (keys or {}), tensors({each.name: each.data for each in reader.tensors}))
+    old = Contents.read(source).edited(keys)
+    return Contents(old.architecture, old.keys, tensors(old.tensors)).write(path.parent, path.name)
 
 
 def converted(folder, architecture, keys, tensors=dict):
@@ -91,7 +83,7 @@ def converted(folder, architecture, keys, tensors=dict):
     [number] = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, keys["block_count"])
     renamed = {names.get_name(name, (".weight", ".bias")): tensor.squeeze() for name, tensor in sources.items()}
-    return _write(folder / "model.gguf", architecture, keys, renamed)
+    return Contents(architecture, keys, renamed).write(folder)
 
 
 def check_chunks_rewinds_and_quantizing(source, expected):
@@ -108,8 +100,3 @@ def check_chunks_rewinds_and_quantizing(source, expected):
         together = context.decode_batch({1: IDS[:9], 0: IDS[20:]}, logits="all")
         np.testing.assert_array_equal(together[0], whole[20:])
         np.testing.assert_array_equal(together[1], whole[:9])
-
-
-def _write(path, architecture, keys, tensors):
-    metadata = {f"{architecture}.{key}": value for key, value in keys.items()} | {"tokenizer.ggml.model": "none"}
-    return write_file(path, architecture, metadata, tensors)

@@ -48,8 +48,8 @@ class Contents:
 
         return replace(self, keys=merged(self.keys, keys), tensors=merged(self.tensors, tensors))
 
-    def write(self, folder):
-        path, keys = folder / "model.gguf", {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
+    def write(self, folder, name="model.gguf"):
+        path, keys = folder / name, {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
         path.unlink(missing_ok=True)  # An earlier model may still map it.
         write_file(path, self.architecture, keys | {"tokenizer.ggml.model": "none"}, self.tensors)
         return path
@@ -71,8 +71,8 @@ class Contents:
         return folder
 
 
-def all_logits(source, ids):
-    with pyllm.load(source, threads=1, kv_type="f32") as model:
+def all_logits(source, ids, **options):
+    with pyllm.load(source, threads=1, kv_type="f32", **options) as model:
         return model.context().decode(ids, logits="all")
 
 
