@@ -12,6 +12,7 @@ GRANITE = LLAMA.extend(
     defaults={"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1},
     requires={"is_causal": [True]},
     keys={
+        "attention.sliding_window": None,  # Its code has no window, whatever config.json says.
         "embedding_scale": number("embedding_multiplier"),
         "attention.scale": number("attention_multiplier"),
         "residual_scale": number("residual_multiplier"),

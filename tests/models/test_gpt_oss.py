@@ -6,6 +6,7 @@ import pyllm
 from pyllm.errors import ModelFileError
 from tests.support import checkpoints
 from tests.support.checkpoints import ROTARY, edit_folder, edited_gguf, error, fixture_error, save_random, torch_logits
+from tests.support.variants import all_logits
 
 SETTINGS = ROTARY | {"head_dim": 32, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -23,7 +24,7 @@ def test_yarn_is_not_truncated_unless_the_file_says_so(test_data, transformers, 
     early = edited_gguf(path, tmp_path / "early.gguf", {"rope.scaling.yarn_truncate": None})
     for source in (folder, path, early):
         assert error(source, expected) < 2e-5
-    assert error(early, checkpoints.logits(path, rope_scale=2), rope_scale=2) == 0
+    assert error(early, all_logits(path, checkpoints.IDS, rope_scale=2), rope_scale=2) == 0
 
 
 @pytest.mark.parametrize(
@@ -76,8 +77,8 @@ def test_mxfp4_experts_in_both_formats(test_data, transformers, each_backend, tm
     )
     keys = {"expert_feed_forward_length": 64}
     path = edited_gguf(test_data / "fixtures/gpt-oss.gguf", tmp_path / "model.gguf", keys, lambda old: old | blocks)
-    logits = checkpoints.logits(folder)
-    np.testing.assert_array_equal(logits, checkpoints.logits(path))
+    logits = all_logits(folder, checkpoints.IDS)
+    np.testing.assert_array_equal(logits, all_logits(path, checkpoints.IDS))
     # These products round their inputs to 8 bits, which can change a token's experts.
     assert np.median(np.abs(logits - expected).max(axis=1)) < 1e-2 * np.ptp(expected)
 

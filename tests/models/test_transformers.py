@@ -83,6 +83,7 @@ def test_rope_settings_in_both_spellings_and_as_options(transformers, tmp_path, 
     [
         ("llama", {"head_dim": 24, "tie_word_embeddings": True}),
         ("mistral", {"sliding_window": 9}),
+        ("granite", {"sliding_window": 9}),
         ("mixtral", {"num_local_experts": 4}),
         ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2}),
         ("granitemoe", {"logits_scaling": 4.0, "attention_multiplier": 0.2}),
