@@ -161,6 +161,9 @@ def attend(
     straight line past both ends.
     """
 
+def attend_expanded(queries: Tensor, memory: Tensor, to_keys: _Operand, to_values: _Operand, *, scale: float) -> Tensor:
+    """Attention over latents that [heads, rank, size] and [heads, value size, rank] expand to keys and values."""
+
 def attention(queries: Tensor, keys: Tensor, values: Tensor, *, scale: float, window: int = 0) -> Tensor:
     """`remember` and `attend` at once."""
 

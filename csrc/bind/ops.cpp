@@ -93,6 +93,14 @@ void bind_attention(py::module_ &module) {
     module.def("attend", attend, "queries"_a, "memory"_a, py::kw_only(), "scale"_a, "softcap"_a = 0.0f,
                "sinks"_a = py::none(), "bias"_a = py::none());
     module.def(
+        "attend_expanded",
+        [](const Tensor &queries, const Tensor &memory, py::handle to_keys, py::handle to_values, float scale) {
+            return make_tensor(queries.graph, pyllm_attend_expanded, queries.pointer, memory.pointer,
+                               to_tensor(queries.graph, to_keys).pointer, to_tensor(queries.graph, to_values).pointer,
+                               scale);
+        },
+        "queries"_a, "memory"_a, "to_keys"_a, "to_values"_a, py::kw_only(), "scale"_a);
+    module.def(
         "attention",
         [](const Tensor &queries, const Tensor &keys, const Tensor &values, float scale, int window) {
             return make_tensor(queries.graph, pyllm_attention, queries.pointer, keys.pointer, values.pointer, scale,

@@ -27,8 +27,10 @@ static void add_attention(pyllm_cost *cost, const pyllm_tensor *node, const pyll
     }
     double positions = end - visible_from(layer, step->length, end).first;
     int64_t cached = layer->key_size + (layer->is_latent ? 0 : layer->value_size);
-    cost->operations[PYLLM_F32] +=
-        2 * pairs * step->sequences * row_vectors(node) * (layer->key_size + layer->value_size);
+    double products = pairs * (last_size(node->inputs[0]) + last_size(node));
+    if (node->op == PYLLM_OP_EXPANDED_ATTENTION)
+        products += positions * layer->value_size * (last_size(node->inputs[2]) + last_size(node));
+    cost->operations[PYLLM_F32] += 2 * products * step->sequences * row_vectors(node);
     cost->bytes += positions * step->sequences * pyllm_row_bytes(step->cache_type, layer->heads * cached);
 }
 
@@ -44,7 +46,8 @@ pyllm_cost pyllm_graph_cost(const pyllm_graph *graph, const pyllm_step_size *ste
         const pyllm_tensor *node = graph->tensors[index];
         if (node->op == PYLLM_OP_MATMUL || node->op == PYLLM_OP_EXPERT_MATMUL)
             add_product(&cost, node, step);
-        else if (node->op == PYLLM_OP_ATTENTION && !node->cache_layer.is_in_source)
+        else if ((node->op == PYLLM_OP_ATTENTION && !node->cache_layer.is_in_source) ||
+                 node->op == PYLLM_OP_EXPANDED_ATTENTION)
             add_attention(&cost, node, step);
         else if (node->op == PYLLM_OP_SSM_SCAN || node->op == PYLLM_OP_LINEAR_ATTENTION)
             add_scan(&cost, node, step, last_size(node->inputs[node->op == PYLLM_OP_SSM_SCAN ? 3 : 1]));

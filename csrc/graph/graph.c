@@ -161,6 +161,14 @@ pyllm_status pyllm_attend(pyllm_tensor *queries, pyllm_tensor *memory, pyllm_ten
     return PYLLM_OK;
 }
 
+pyllm_status pyllm_attend_expanded(pyllm_tensor *queries, pyllm_tensor *memory, pyllm_tensor *to_keys,
+                                   pyllm_tensor *to_values, float scale, pyllm_tensor **result) {
+    pyllm_tensor node = {.op = PYLLM_OP_EXPANDED_ATTENTION,
+                         .inputs = {queries, memory, to_keys, to_values},
+                         .options.scores.scale = scale};
+    return graph_apply(node, result);
+}
+
 pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values, float scale,
                              int32_t window, pyllm_tensor **result) {
     pyllm_graph *graph = keys->graph;

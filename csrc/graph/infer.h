@@ -23,5 +23,6 @@ INLINE bool is_per_head(const pyllm_layout *x) { return is_floats(x, PYLLM_ROWS_
 typedef pyllm_status infer_function(pyllm_tensor *node);
 typedef pyllm_status claim_function(pyllm_tensor *node, struct memory_layout *memory);
 
-infer_function infer_cache_write, infer_attention, infer_neighbours, infer_ssm_scan, infer_linear_attention;
+infer_function infer_cache_write, infer_attention, infer_expanded_attention;
+infer_function infer_neighbours, infer_ssm_scan, infer_linear_attention;
 claim_function claim_pages, claim_whole_sequence, claim_neighbours, claim_ssm_state, claim_linear_state;

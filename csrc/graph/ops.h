@@ -17,9 +17,13 @@ struct op_definition {
     pyllm_status (*infer)(pyllm_tensor *node);
     /* Adds what the node keeps for each sequence. Such a node runs in every plan, or later steps would miss that. */
     pyllm_status (*claim_memory)(pyllm_tensor *node, struct memory_layout *memory);
-    bool any_strides;      /* otherwise the planner copies an input whose rows have gaps */
-    bool reads_matrix;     /* input 0 is a weight of any type and layout */
-    bool reads_other_rows; /* a by-row op that can start a chain, but cannot continue one */
+    bool any_strides;       /* otherwise the planner copies an input whose rows have gaps */
+    unsigned matrix_inputs; /* a bit for each that is a weight of any type and layout */
+    bool reads_other_rows;  /* a by-row op that can start a chain, but cannot continue one */
 };
 
 extern const struct op_definition op_table[PYLLM_OP_COUNT];
+
+INLINE bool is_matrix_input(const pyllm_tensor *node, int index) {
+    return op_table[node->op].matrix_inputs >> index & 1;
+}

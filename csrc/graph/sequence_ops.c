@@ -50,6 +50,27 @@ pyllm_status infer_attention(pyllm_tensor *node) {
     return PYLLM_OK;
 }
 
+pyllm_status infer_expanded_attention(pyllm_tensor *node) {
+    const pyllm_tensor *memory = node->inputs[1];
+    const pyllm_layout *queries = input(node, 0), *to_keys = input(node, 2), *to_values = input(node, 3);
+    EXPECT(memory->op == PYLLM_OP_CACHE_WRITE && memory->cache_layer.is_latent && memory->cache_layer.heads == 1,
+           "%s is not one head of latent memory", TEXT(&memory->layout));
+    node->cache_layer = memory->cache_layer;
+    int64_t rank = node->cache_layer.value_size, rest = node->cache_layer.key_size - rank;
+    bool fits = is_per_head(queries);
+    for (int index = 2; index < 4; index++)
+        fits = fits && node->inputs[index]->op == PYLLM_OP_WEIGHT && input(node, index)->rank == 3 &&
+               input(node, index)->shape[0] == queries->shape[0];
+    EXPECT(fits && to_keys->shape[1] == rank && to_values->shape[2] == rank &&
+               to_keys->shape[2] + rest == queries->shape[1],
+           "weights of %s and %s do not fit queries of %s and a latent of %" PRId64, TEXT(to_keys), TEXT(to_values),
+           TEXT(queries), rank);
+    EXPECT(isfinite(node->options.scores.scale), "the scale cannot be %g", node->options.scores.scale);
+    node->layout = *queries;
+    node->layout.shape[1] = to_values->shape[1];
+    return PYLLM_OK;
+}
+
 pyllm_status claim_whole_sequence(UNUSED pyllm_tensor *node, struct memory_layout *memory) {
     layout_add_block(memory, PYLLM_WHOLE_SEQUENCE);
     return PYLLM_OK;

@@ -142,6 +142,7 @@ typedef enum pyllm_op {
     PYLLM_OP_VIEW,
     PYLLM_OP_CACHE_WRITE,
     PYLLM_OP_ATTENTION,
+    PYLLM_OP_EXPANDED_ATTENTION,
     /* Made by plans. */
     PYLLM_OP_ROUND,
 
@@ -284,7 +285,16 @@ PYLLM_API pyllm_status pyllm_remember(pyllm_tensor *keys, pyllm_tensor *values, 
 PYLLM_API pyllm_status pyllm_attend(pyllm_tensor *queries, pyllm_tensor *memory, pyllm_tensor *sinks,
                                     pyllm_tensor *bias, const pyllm_score_options *options, pyllm_tensor **result);
 
-/* Both at once, for plain causal attention. */
+/* Attention over one head of latent memory, which is expanded to each head's own keys and values a span at a time. For
+ * hundreds of tokens that takes fewer operations than moving the queries to the latent space, and it rounds
+ * differently.
+ *
+ * With a latent of `rank`, the memory's value size, the weights are `to_keys` [heads, rank, size] and `to_values`
+ * [heads, value size, rank]. A head's key is `latent @ to_keys[head]`, followed by the rest of the remembered key. */
+PYLLM_API pyllm_status pyllm_attend_expanded(pyllm_tensor *queries, pyllm_tensor *memory, pyllm_tensor *to_keys,
+                                             pyllm_tensor *to_values, float scale, pyllm_tensor **result);
+
+/* pyllm_remember() and pyllm_attend() at once, for plain causal attention. */
 PYLLM_API pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_tensor *values, float scale,
                                        int32_t window, pyllm_tensor **result);
 
@@ -339,8 +349,8 @@ PYLLM_API pyllm_status pyllm_sequence_swap(pyllm_sequence *first, pyllm_sequence
 /* Gives an empty sequence a fork of `source` to attend to, as a decoder does to its encoder's. */
 PYLLM_API pyllm_status pyllm_sequence_attach(pyllm_sequence *sequence, const pyllm_sequence *source);
 
-/* A sequence can always go back to 0, and straight after a step to where that began. Other lengths may be out of reach if its
- * cache forgets: pages behind a window are let go, and a recurrent state is replaced. */
+/* A sequence can always go back to 0, and straight after a step to where that began. Other lengths may be out of reach
+ * if its cache forgets: pages behind a window are let go, and a recurrent state is replaced. */
 PYLLM_API bool pyllm_cache_forgets(const pyllm_cache *cache);
 PYLLM_API bool pyllm_sequence_can_rewind(const pyllm_sequence *sequence, int32_t length);
 PYLLM_API pyllm_status pyllm_sequence_rewind(pyllm_sequence *sequence, int32_t length);

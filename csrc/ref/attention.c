@@ -66,9 +66,12 @@ static double bias_at(const pyllm_tensor *node, struct row row, int64_t head, in
     return edge + (side * distance - reach) * (edge - centre[side * (reach - 1)]);
 }
 
-static double score(const pyllm_tensor *node, struct row row, int64_t head, int64_t position) {
+static const pyllm_tensor *optional_input(const pyllm_tensor *node, int index) {
+    return node->op == PYLLM_OP_ATTENTION ? node->inputs[index] : NULL;
+}
+
+static double score(const pyllm_tensor *node, struct row row, int64_t head, const float *query, int64_t position) {
     const struct cache_layer *layer = &node->cache_layer;
-    const float *query = (const float *)input_row(node, 0, row) + head * layer->key_size;
     const char *page = page_at(row.step, layer, row.index, position);
     int64_t key = key_offset(layer, key_head_of(node, head), position % PAGE_TOKENS);
     double total = 0, softcap = node->options.scores.softcap;
@@ -77,31 +80,67 @@ static double score(const pyllm_tensor *node, struct row row, int64_t head, int6
     total *= node->options.scores.scale;
     if (softcap)
         total = softcap * tanh(total / softcap);
-    return node->inputs[3] ? total + bias_at(node, row, head, position - row.step->positions[row.index]) : total;
+    if (optional_input(node, 3))
+        total += bias_at(node, row, head, position - row.step->positions[row.index]);
+    return total;
+}
+
+/* Leaves the result at the start of the scratch. */
+static const double *attend(const pyllm_tensor *node, struct row row, int64_t head, const float *query) {
+    const struct cache_layer *layer = &node->cache_layer;
+    const float *sinks = optional_input(node, 2) ? input_row(node, 2, row) : NULL;
+    struct range visible = visible_range(row.step, layer, row.index);
+    double peak = sinks ? sinks[head] : -INFINITY;
+    for (int64_t position = visible.first; position < visible.end; position++)
+        peak = fmax(peak, score(node, row, head, query, position));
+
+    double total = sinks ? exp(sinks[head] - peak) : 0,
+           *sums = memset(row.scratch, 0, layer->value_size * sizeof *sums);
+    for (int64_t position = visible.first; position < visible.end; position++) {
+        double weight = exp(score(node, row, head, query, position) - peak);
+        const char *page = page_at(row.step, layer, row.index, position);
+        int64_t value = value_offset(layer, key_head_of(node, head), position % PAGE_TOKENS);
+        for (int64_t i = 0; i < layer->value_size; i++)
+            sums[i] += weight * read_element(row.step->cache_type, page, value + i);
+        total += weight;
+    }
+    for (int64_t i = 0; i < layer->value_size; i++)
+        sums[i] /= total;
+    return sums;
 }
 
 void ref_attention(const pyllm_tensor *node, struct row row) {
-    const struct cache_layer *layer = &node->cache_layer;
-    const float *sinks = node->inputs[2] ? input_row(node, 2, row) : NULL;
+    const float *query = input_row(node, 0, row);
     float *result = result_row(node, row);
-    double *sums = (double *)row.scratch;
-    struct range visible = visible_range(row.step, layer, row.index);
+    for (int64_t head = 0; head < row_vectors(node); head++, query += node->cache_layer.key_size) {
+        const double *values = attend(node, row, head, query);
+        for (int64_t i = 0; i < last_size(node); i++)
+            *result++ = values[i];
+    }
+}
 
-    for (int64_t head = 0; head < row_vectors(node); head++, result += layer->value_size) {
-        double peak = sinks ? sinks[head] : -INFINITY;
-        for (int64_t position = visible.first; position < visible.end; position++)
-            peak = fmax(peak, score(node, row, head, position));
-        double total = sinks ? exp(sinks[head] - peak) : 0;
-        memset(sums, 0, layer->value_size * sizeof *sums);
-        for (int64_t position = visible.first; position < visible.end; position++) {
-            double weight = exp(score(node, row, head, position) - peak);
-            const char *page = page_at(row.step, layer, row.index, position);
-            int64_t value = value_offset(layer, key_head_of(node, head), position % PAGE_TOKENS);
-            for (int64_t i = 0; i < layer->value_size; i++)
-                sums[i] += weight * read_element(row.step->cache_type, page, value + i);
-            total += weight;
+/* The same sums in another order: each query goes to the latent space, and its result comes back. */
+void ref_expanded_attention(const pyllm_tensor *node, struct row row) {
+    const pyllm_weight *to_keys = node->inputs[2]->weight, *to_values = node->inputs[3]->weight;
+    int64_t rank = node->cache_layer.value_size, size = node->cache_layer.key_size;
+    const float *query = input_row(node, 0, row);
+    float *result = result_row(node, row), *moved = (float *)row.scratch + 2 * rank, *weights = moved + size;
+    for (int64_t head = 0; head < row_vectors(node); head++, query += last_size(node->inputs[0])) {
+        for (int64_t output = 0; output < rank; output++) {
+            double total = 0;
+            weight_decode_row(to_keys, head, output, weights);
+            for (int64_t i = 0; i < to_keys->columns; i++)
+                total += (double)weights[i] * query[i];
+            moved[output] = total;
         }
-        for (int64_t i = 0; i < layer->value_size; i++)
-            result[i] = sums[i] / total;
+        memcpy(moved + rank, query + to_keys->columns, (size - rank) * sizeof *moved);
+        const double *latent = attend(node, row, head, moved);
+        for (int64_t output = 0; output < to_values->rows; output++) {
+            double total = 0;
+            weight_decode_row(to_values, head, output, weights);
+            for (int64_t i = 0; i < rank; i++)
+                total += weights[i] * latent[i];
+            *result++ = total;
+        }
     }
 }

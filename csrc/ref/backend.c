@@ -6,6 +6,7 @@
 static row_function *const functions[PYLLM_OP_COUNT] = {
     [PYLLM_OP_CACHE_WRITE] = ref_cache_write,
     [PYLLM_OP_ATTENTION] = ref_attention,
+    [PYLLM_OP_EXPANDED_ATTENTION] = ref_expanded_attention,
     [PYLLM_OP_ROUND] = ref_round,
     [PYLLM_OP_COPY] = ref_copy,
     [PYLLM_OP_CONCAT] = ref_concat,
@@ -33,7 +34,10 @@ static pyllm_status resolve(UNUSED const pyllm_backend *backend, struct kernel *
     const pyllm_tensor *node = kernel->node;
     kernel->compute_row = functions[node->op];
     /* Room for three vectors along the last axis, which is the most that any op keeps. */
-    kernel->scratch_bytes = 3 * sizeof(double) * larger(last_size(node), last_size(node->inputs[0]));
+    int64_t size = larger(last_size(node), last_size(node->inputs[0]));
+    if (node->op == PYLLM_OP_EXPANDED_ATTENTION)
+        size = larger(size, node->cache_layer.key_size);
+    kernel->scratch_bytes = 3 * sizeof(double) * size;
     return PYLLM_OK;
 }
 

@@ -27,7 +27,7 @@ static void add_stage(struct lines *lines, const struct stage *stage) {
             const pyllm_tensor *input = kernel->node->inputs[index];
             if (op_table[input->op].kind == OP_PASSIVE) /* the others have just been computed */
                 add_lines(lines, input, sizeof *input);
-            if (input->op == PYLLM_OP_WEIGHT && index == 0 && op_table[kernel->node->op].reads_matrix)
+            if (is_matrix_input(kernel->node, index))
                 add_lines(lines, input->weight, sizeof *input->weight);
             else if (input->op == PYLLM_OP_WEIGHT)
                 add_lines(lines, input->weight->data, smaller(row_bytes(input), MOST_WEIGHT_BYTES));

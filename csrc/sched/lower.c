@@ -42,9 +42,9 @@ static pyllm_status lower_tensor(pyllm_plan *plan, const pyllm_tensor *tensor, s
     pyllm_tensor node = *tensor;
     EACH_INPUT(index, tensor) {
         const pyllm_tensor *input = tensor->inputs[index];
-        if (!definition->reads_matrix || index > 0)
+        if (!is_matrix_input(tensor, index))
             TRY(check_plain(input, definition->name));
-        bool is_multiplied = definition->reads_matrix && definition->kind == OP_WIDE && index == 1;
+        bool is_multiplied = is_matrix_input(tensor, 0) && definition->kind == OP_WIDE && index == 1;
         pyllm_type type = is_multiplied ? activation_type(tensor->inputs[0]->layout.type) : input->layout.type;
         node.inputs[index] = forms[input->index].same;
         if (!definition->any_strides)

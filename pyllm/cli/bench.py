@@ -18,6 +18,7 @@ from pyllm.debug.ceilings import Step, shares_of_ceilings
 from pyllm.debug.kernels import Workload
 from pyllm.engine.network import Entry
 from pyllm.engine.options import default_backend
+from pyllm.engine.runner import favors_inexact_path
 from pyllm.errors import ArgumentError
 
 # One full batch touches every buffer that a longer prompt would.
@@ -132,8 +133,10 @@ def _shares(model: Model, steps: list[Step], result: dict[str, Any]) -> dict[str
     network, settings = model._network, model._settings
     assert network is not None
     seconds = result["tokens"] * result["sequences"] / result["tokens_per_second"]
-    graph = network.trace(settings, Entry()).batch.graph
-    return shares_of_ceilings(graph, steps, settings.kv_type, seconds, default_backend(settings.threads))
+    graphs = [network.trace(settings, Entry(inexact=inexact)).batch.graph for inexact in (False, True)]
+    chosen = [network.uses_inexact_path and favors_inexact_path([(step.length, step.tokens)]) for step in steps]
+    work = [(graphs[is_inexact], step) for is_inexact, step in zip(chosen, steps, strict=True)]
+    return shares_of_ceilings(work, settings.kv_type, seconds, default_backend(settings.threads))
 
 
 def _row(result: dict[str, Any]) -> list[str]:

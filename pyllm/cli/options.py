@@ -114,6 +114,7 @@ class Loading:
     quantize: Annotated[str | None, Option(help="Round an unquantized model as it loads: q8_0 or q4_0.")] = None
     no_mmap: Annotated[bool, Option("--no-mmap", help="Read the weights, in place of mapping the file.")] = False
     no_repack: Annotated[bool, Option("--no-repack", help="Use weights where they lie: slower, but pageable.")] = False
+    no_exact: Annotated[bool, Option("--no-exact", help="Permit faster paths that round differently.")] = False
     check_tensors: Annotated[bool, Option("--check-tensors", help="Refuse weights that are not finite.")] = False
     gpu_layers: Annotated[str, Option("--n-gpu-layers", "--gpu-layers", "-ngl", help="Only 0 or auto.")] = "auto"
     # Without this, `-fa on` would be read as a prompt file named "a".
@@ -129,6 +130,7 @@ class Loading:
             return pyllm.load(
                 source.name,
                 self.quantize,
+                exact=not self.no_exact,
                 mmap=not self.no_mmap,
                 repack=False if self.no_repack else None,
                 check_tensors=self.check_tensors,

@@ -21,12 +21,12 @@ class Step(NamedTuple):
 
 
 def shares_of_ceilings(
-    graph: Graph, steps: Iterable[Step], cache_type: TensorType, seconds: float, backend: Backend
+    steps: Iterable[tuple[Graph, Step]], cache_type: TensorType, seconds: float, backend: Backend
 ) -> dict[str, float]:
     """The rates of steps that took `seconds`, and what part of that time each ceiling alone would have needed."""
     operations: Counter[int] = Counter()
     size = 0.0
-    for step in steps:
+    for graph, step in steps:
         by_type, step_bytes = graph.cost(**step._asdict(), cache_type=cache_type.code)
         operations.update(by_type)
         size += step_bytes

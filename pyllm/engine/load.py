@@ -13,7 +13,7 @@ from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings, DetailedOptions, default_backend, given
 from pyllm.errors import ArgumentError, ModelWarning, UnsupportedError
-from pyllm.text import load_tokenizer
+from pyllm.text import Tokenizer, load_tokenizer
 
 
 def load(
@@ -38,7 +38,7 @@ def load(
         device: "auto" or "cpu".
         threads: By default, one for each core that the process may use.
         n_ctx: The most tokens in one sequence. By default, the length that the model was trained on.
-        exact: False permits faster paths that round differently. No model has one, so the results are the same.
+        exact: False permits faster paths that round differently. DeepSeek has one, for long prompts.
         mmap: False reads the weights into memory, so that the file is not needed afterwards.
         repack: False multiplies with weights where they lie in the file: slower, with the same results, and the system
             can page them out. By default that happens only if they would take most of the memory.
@@ -59,7 +59,7 @@ def load(
     backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)  # Fails before any download.
 
     checkpoint = open_checkpoint(source, mmap=mmap, overrides=overrides)
-    network = Network(checkpoint, quantize)
+    network = Network(checkpoint, quantize, exact=exact)
     settings = ContextSettings.parse(defaults, network.config.context_length)
     network.trace(settings, Entry(logits=network.has_logits))
     settings.warn_beyond(network.config.context_length)
@@ -71,7 +71,8 @@ def load(
         building = background.submit(load_tokenizer, checkpoint.path, checkpoint.metadata)
         load_weights(network.weights.claims.values(), backend, repack=repack, check=check_tensors, progress=progress)
         tokenizer = building.result()
-    if tokenizer and tokenizer.vocab_size > network.config.vocabulary_size:
+    # A text model's folder may keep a multimodal sibling's placeholder for images, which no text encodes to.
+    if tokenizer and tokenizer.vocab_size > network.config.vocabulary_size + _ends_in_placeholder(tokenizer):
         message = (
             f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {network.config.vocabulary_size}"
         )
@@ -81,6 +82,10 @@ def load(
     if unused := checkpoint.metadata.unused_overrides():
         raise ArgumentError(f"overriding {', '.join(map(repr, unused))} would have no effect on this model")
     return model
+
+
+def _ends_in_placeholder(tokenizer: Tokenizer) -> bool:
+    return tokenizer.piece(tokenizer.vocab_size - 1) == "<image_soft_token>"
 
 
 def _warn_about(problem: str, names: Sequence[str]) -> None:

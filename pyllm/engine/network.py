@@ -23,6 +23,8 @@ class Entry:
     """Some tokens bring their own, as the inputs "embeddings" and "has_embedding"."""
     adapters: frozenset[Factors] = frozenset()
     """Those that its tokens can use. Each has an input of scales, in which 0 leaves a token as it would be without."""
+    inexact: bool = False
+    """For long prompts, by a path that rounds differently."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Trace:
 class Network:
     """Checks a checkpoint against its architecture and builds graphs of it. Its weights start without their data."""
 
-    def __init__(self, checkpoint: Checkpoint, quantize: str | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint, quantize: str | None = None, *, exact: bool = True) -> None:
         if not checkpoint.tensors:
             raise ModelFileError(f"{checkpoint.path} has no weights; Tokenizer.load() reads a vocabulary alone")
         self.checkpoint = checkpoint
@@ -56,6 +58,7 @@ class Network:
         self.architecture = self._family(self.config, self.weights)
         self.head = Head(self.config, self.weights)
         self.has_logits = self.architecture.output is not None
+        self.uses_inexact_path = not exact and self._family.has_inexact_path
         self.input_width = self.weights.shape("token_embd.weight")[-1]
 
     def trace(self, settings: ContextSettings, entry: Entry) -> Trace:
@@ -73,7 +76,7 @@ class Network:
         return adapters.sites
 
     def _trace(self, settings: ContextSettings, entry: Entry, adapters: Adapters) -> Trace:
-        architecture = self._build(settings, self.weights.adapted(adapters))
+        architecture = self._build(settings, self.weights.adapted(adapters), entry.inexact)
         encoder = None
         if isinstance(architecture, nn.EncoderDecoder):
             batch = adapters.batch = nn.Batch()
@@ -84,12 +87,14 @@ class Network:
         hidden = _wanted(architecture.forward(self._embedded(architecture, batch, entry), batch))
         return Trace(batch, architecture.logits(hidden).named("logits") if entry.logits else hidden, encoder)
 
-    def _build(self, settings: ContextSettings, weights: nn.Weights) -> nn.Architecture:
+    def _build(self, settings: ContextSettings, weights: nn.Weights, inexact: bool) -> nn.Architecture:
         keys = self._keys.overridden(dict(settings.rope.values()))
         has_factor = "rope.scaling.factor" in keys or "rope.scale_linear" in keys
         if "rope_scaling" in settings.rope and settings.rope["rope_scaling"][1] != "none" and not has_factor:
             raise ArgumentError("rope_scaling would have no effect without rope_scale")
-        architecture = self._family(nn.Config(keys, self.config.vocabulary_size, settings.n_ctx), weights)
+        architecture = self._family(
+            nn.Config(keys, self.config.vocabulary_size, settings.n_ctx, inexact=inexact), weights
+        )
         unused = keys.unused_overrides()
         for name, (key, _) in settings.rope.items():
             if f"{self.checkpoint.architecture}.{key}" in unused:

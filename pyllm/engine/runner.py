@@ -17,6 +17,8 @@ from pyllm.engine.program import Program, Variants
 from pyllm.engine.work import Work, batches
 from pyllm.errors import OutOfMemoryError
 
+_TOKENS_FOR_EACH_POSITION = 192  # At DeepSeek's sizes, the two paths take as many operations at 171.
+
 
 class Runner:
     """A cache, threads, and the plans that share them. It serves one caller at a time."""
@@ -28,6 +30,7 @@ class Runner:
         backend: Backend,
         settings: ContextSettings,
         observer: Observer | None = None,
+        inexact: bool = False,
     ) -> None:
         self.settings = settings
         self._trace, self._entry, self._backend, self._observer = trace, entry, backend, observer
@@ -37,6 +40,7 @@ class Runner:
         self.block = first.batch.graph.block
         self.cache = Cache(first.batch.graph, settings.kv_type.code, settings.cache_bytes)
         self._plain = Program(first, backend, settings.batch_size, observer)
+        self._inexact = self._make_program(dataclasses.replace(entry, inexact=True)) if inexact else None
         self._variants = Variants()
         self.encoder: Runner | None = None
         if first.encoder:
@@ -53,7 +57,8 @@ class Runner:
     ) -> Runner:
         """A runner with threads of its own, whose outputs are logits or else the last hidden states."""
         backend = Backend(backend_name, settings.threads)
-        return Runner(lambda entry: network.trace(settings, entry), Entry(logits), backend, settings, observer)
+        inexact = network.uses_inexact_path and observer is None  # A callback must find the same tensors in every step.
+        return Runner(lambda entry: network.trace(settings, entry), Entry(logits), backend, settings, observer, inexact)
 
     def run(self, works: list[Work], numbers: Mapping[Sequence, int] | None = None) -> NDArray[np.float32]:
         """Returns the wanted outputs, end to end. If anything goes wrong, every sequence is as it was.
@@ -98,7 +103,15 @@ class Runner:
                 adapters = frozenset(factors for each in batch for factors, _ in each.adapters)
                 if embeddings or adapters:
                     return self._variants.get(Entry(self._entry.logits, embeddings, adapters), self._make_program)
+        if self._inexact and favors_inexact_path([(len(work.sequence), len(work.tokens)) for work in batch]):
+            return self._inexact
         return self._plain
 
     def _make_program(self, entry: Entry) -> Program:
         return Program(self._trace(entry), self._backend, self.settings.batch_size, self._observer)
+
+
+def favors_inexact_path(sizes: list[tuple[int, int]]) -> bool:
+    """From each sequence's length and new tokens. That path works on every position, so each must serve many tokens."""
+    positions = sum(length + tokens for length, tokens in sizes)
+    return sum((length + tokens / 2) * tokens for length, tokens in sizes) >= _TOKENS_FOR_EACH_POSITION * positions

@@ -6,12 +6,10 @@ from typing import Any
 from pyllm import nn
 from pyllm.formats import (
     DECODER,
-    F32,
     STACKED_EXPERTS,
     Metadata,
     Rule,
     Target,
-    TensorType,
     choice,
     constant,
     flag,
@@ -24,7 +22,6 @@ from pyllm.formats import (
 )
 from pyllm.nn import TOKENS, ops
 
-_Q8_0 = TensorType.named("Q8_0")
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _V2 = {"vocab_size": 102400, "n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1407}
 _V2 |= {"first_k_dense_replace": 0}
@@ -91,6 +88,7 @@ class LatentAttention:
     """All heads attend to one short latent for each token, and to one rotated key. Nothing else is cached.
 
     The matrices that would expand a latent to a head's key and value are applied to its query and its result instead.
+    Only for a long prompt, and where the bits may differ, is it faster to expand the latents after all.
     """
 
     def __init__(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope, magnitude: float) -> None:
@@ -118,18 +116,14 @@ class LatentAttention:
             self.part_expansion(config, weights, value_size)
         self.to_latent = nn.Linear(weights / "attn_k_b", self.unrotated, self.rank, heads=self.heads)
         self.to_value = nn.Linear(weights / "attn_v_b", self.rank, value_size, heads=self.heads)
+        self.expands = config.inexact and not any(each.scale or each.bias for each in (self.to_latent, self.to_value))
         self.output = nn.Linear(weights / "attn_output", self.heads * value_size, config.width)
 
     def part_expansion(self, config: nn.Config, weights: nn.Weights, value_size: int) -> None:
         """Older files hold both expansions as one matrix."""
         both = weights.stored("attn_kv_b.weight", self.heads * (self.unrotated + value_size), self.rank)
         keys, values = _expansion("keys", "values", value_size)(both, config.keys).values()
-        if keys.type.block_size == 1:
-            [keys] = transposed("keys")(keys, config.keys).values()
-        else:  # Transposing breaks up the blocks. Rounding again, to 8 bits, costs little.
-            kind = F32 if self.unrotated % _Q8_0.block_size else _Q8_0
-            keys = nn.recomputed(keys, (self.heads, self.rank, self.unrotated), lambda rows: rows.swapaxes(1, 2), kind)
-        weights.add("attn_k_b.weight", keys)
+        weights.add("attn_k_b.weight", nn.transposed_stack(keys))
         weights.add("attn_v_b.weight", values)
 
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
@@ -138,13 +132,19 @@ class LatentAttention:
         for step in self.query_steps:
             x = step(x)
         x = x.reshape(TOKENS, self.heads, -1)
-        queries = ops.concat(self.to_latent(x[..., : self.unrotated]), self.rope(x[..., self.unrotated :]), -1)
-        latents = ops.attend(queries, ops.remember(keys, value_size=self.rank), scale=self.scale)
-        return self.output(self.to_value(latents).reshape(TOKENS, -1)).named(self.name)
+        memory = ops.remember(keys, value_size=self.rank)
+        plain, rotated = x[..., : self.unrotated], self.rope(x[..., self.unrotated :])
+        if self.expands:
+            matrices = self.to_latent.matrix, self.to_value.matrix
+            heads = ops.attend_expanded(ops.concat(plain, rotated, -1), memory, *matrices, scale=self.scale)
+        else:
+            heads = self.to_value(ops.attend(ops.concat(self.to_latent(plain), rotated, -1), memory, scale=self.scale))
+        return self.output(heads.reshape(TOKENS, -1)).named(self.name)
 
 
 class DeepSeek(nn.Decoder):
     table = DEEPSEEK
+    has_inexact_path = True
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         if config.keys.number("attention.temperature_scale", 0):

@@ -13,7 +13,7 @@ from pyllm.nn.feed_forward import MLP, relu_squared
 from pyllm.nn.layers import Embedding, ExpertLinear, Linear, Projections
 from pyllm.nn.norms import Layer, LayerNorm, RMSNorm, softcap
 from pyllm.nn.rope import Rope
-from pyllm.nn.weights import Weights, recomputed
+from pyllm.nn.weights import Weights, recomputed, transposed_stack
 
 __all__ = [
     "MLP",
@@ -45,4 +45,5 @@ __all__ = [
     "recomputed",
     "relu_squared",
     "softcap",
+    "transposed_stack",
 ]

@@ -20,6 +20,9 @@ class Architecture(ABC):
     table: ClassVar[HuggingFaceTable]
     """Its name in GGUF, and how its Hugging Face checkpoints map to that form."""
 
+    has_inexact_path: ClassVar[bool] = False
+    """It acts on `Config.inexact`."""
+
     unmasks: ClassVar[bool] = False
     """It generates by filling in masked tokens, and not by predicting the next one."""
 

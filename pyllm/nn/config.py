@@ -11,8 +11,12 @@ _LARGEST_HEAD = 1 << 16  # RoPE's frequencies are computed before any tensor can
 class Config:
     """The common hyperparameters, each checked when a family first reads it. Its own are in `keys`, without prefix."""
 
-    def __init__(self, keys: Metadata, vocabulary_size: int, n_ctx: int | None = None) -> None:
+    def __init__(
+        self, keys: Metadata, vocabulary_size: int, n_ctx: int | None = None, *, inexact: bool = False
+    ) -> None:
         self.keys = keys
+        self.inexact = inexact
+        """The graph is for hundreds of tokens of a sequence at once, and may round differently if that is faster."""
         self.vocabulary_size = self.count("vocab_size", vocabulary_size)
         self.context_length = self.count("context_length")
         self.n_ctx = n_ctx or self.context_length

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pyllm._graph import Backend, Weight, supports_type
 from pyllm.errors import ModelFileError, UnsupportedError
-from pyllm.formats import F32, StoredTensor, TensorType
+from pyllm.formats import F32, Metadata, StoredTensor, TensorType, transposed
 from pyllm.nn.adapters import Adapters
 
 
@@ -136,6 +136,15 @@ def recomputed(
         return backend.convert(result, F32.code, type.code, shape[-1])
 
     return replace(source, type=type, shape=shape, load=load)
+
+
+def transposed_stack(source: StoredTensor) -> StoredTensor:
+    """Each matrix of a stack, transposed. That breaks up quantized blocks, so those are rounded again, to 8 bits."""
+    count, rows, columns = source.shape
+    if source.type.block_size == 1:
+        return transposed("stack")(source, Metadata({}))["stack"]
+    kind = TensorType.named("F32" if rows % 32 else "Q8_0")
+    return recomputed(source, (count, columns, rows), lambda values: values.swapaxes(1, 2), kind)
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:

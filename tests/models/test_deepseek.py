@@ -19,6 +19,7 @@ from tests.support.checkpoints import (
     save_random,
     torch_logits,
 )
+from tests.support.forward import random_ids, relative_error
 from tests.support.models import write_gguf
 from tests.support.variants import all_logits
 
@@ -32,6 +33,16 @@ TINY |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_g
 @pytest.mark.parametrize("name", ["deepseek2-full", "deepseek2-lite", "deepseek2-v3"])
 def test_fixtures(test_data, each_backend, name, suffix):
     assert fixture_error(test_data, name, test_data / "fixtures" / f"{name}.{suffix}") < 2e-5
+
+
+@pytest.mark.parametrize("name", ["deepseek2-full.gguf", "deepseek2-v3.hf"])
+def test_only_long_prompts_round_differently_without_exact(test_data, name):
+    exact, inexact = (pyllm.load(test_data / "fixtures" / name, exact=flag, kv_type="f32") for flag in (True, False))
+    ids = random_ids(500, exact.vocab_size)
+    expected, context = exact.context().decode(ids, logits="all"), inexact.context()
+    actual = np.concatenate([context.decode(part, logits="all") for part in (ids[:20], ids[20:-1], ids[-1:])])
+    np.testing.assert_array_equal(actual[:20], expected[:20])
+    assert 0 < relative_error(actual, expected) < 2e-5
 
 
 def test_v2_scores_a_group_by_its_best_expert(transformers, test_data, tmp_path):

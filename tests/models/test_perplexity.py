@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pyllm
-from pyllm.engine.network import open_checkpoint
+from pyllm.engine.opening import open_checkpoint
 from tests.support.models import write_file
 from tests.support.vocabulary import CONTROL, NORMAL
 

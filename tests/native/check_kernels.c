@@ -138,6 +138,16 @@ static pyllm_tensor *attention(struct run *run, const struct test *test) {
     return result;
 }
 
+static pyllm_tensor *expanded(struct run *run, const struct test *test) {
+    int size = test->sizes[0], value_size = test->sizes[1], rank = test->memory.value_size;
+    pyllm_tensor *queries = input(run, 2, size + 5, 1), *memory, *result;
+    MUST(pyllm_remember(input(run, 1, rank + 5, 1), NULL, &test->memory, &memory));
+    pyllm_tensor *to_keys = weight(run, test->type, 3, (int64_t[]){2, rank, size});
+    pyllm_tensor *to_values = weight(run, test->type, 3, (int64_t[]){2, value_size, rank});
+    MUST(pyllm_attend_expanded(queries, memory, to_keys, to_values, 0.1f, &result));
+    return result;
+}
+
 static pyllm_tensor *neighbours(struct run *run, const struct test *test) {
     pyllm_op_options options = {.neighbours = {test->sizes[0], test->sizes[1]}};
     return apply(PYLLM_OP_NEIGHBOURS, input(run, 3, 7, 1), NULL, NULL, options);
@@ -269,6 +279,8 @@ static void check_products(pyllm_type type, int number) {
 
 static void check_attention(pyllm_type type) {
     CHECK(attention, ATTENTION, type, 330, .sizes = {2, 2, 16});
+    if (type == PYLLM_F32) /* in F16 the expansion rounds, which the reference does not */
+        CHECK(expanded, EXPANDED_ATTENTION, type, 270, .sizes = {19, 35}, .memory = {.window = 99, .value_size = 21});
     CHECK(attention, ATTENTION, type, 75, .sizes = {6, 2, 21});
     CHECK(attention, ATTENTION, type, 75, .sizes = {7, 1, 64});
     CHECK(attention, ATTENTION, type, 330, .sizes = {2, 1, 8}, .memory.window = 70);

@@ -36,10 +36,6 @@ static int group_size(const pyllm_tensor *node) {
 static int group_count(const pyllm_tensor *node) { return row_vectors(node) / group_size(node); }
 static int block_tokens(const pyllm_tensor *node) { return larger(1, BLOCK_QUERIES / group_size(node)); }
 
-static size_t partial_bytes(const pyllm_tensor *node) {
-    return sizeof(struct partial) + round_up(node->cache_layer.value_size, GROUP) * sizeof(float);
-}
-
 static int64_t prepare(const struct kernel *kernel, struct step *step, int threads) {
     const pyllm_tensor *node = kernel->node;
     struct work *work = kernel->workspace;
@@ -67,27 +63,6 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, int threa
         atomic_init(&work->finished_spans[index], 0);
     work->tasks_per_group = work->split_spans ? spans : work->block_count;
     return groups * work->tasks_per_group;
-}
-
-static void merge(const struct job *job, struct partial *merged, const struct partial *next) {
-    if (next->total == 0)
-        return;
-    if (merged->total == 0) {
-        memcpy(merged, next, job->partial_bytes);
-        return;
-    }
-    float peak = merged->peak > next->peak ? merged->peak : next->peak;
-    reals kept = exponential(splat(merged->peak - peak)), added = exponential(splat(next->peak - peak));
-    for (int i = 0; i < job->node->cache_layer.value_size; i += LANES)
-        store(merged->sums + i, multiply_add(load(next->sums + i), added, load(merged->sums + i) * kept));
-    merged->total = next->total * added[0] + merged->total * kept[0];
-    merged->peak = peak;
-}
-
-/* Where a query, or its result, is in a tensor of [tokens, heads, size]. */
-static float *head_of(const struct job *job, const pyllm_tensor *tensor, int query) {
-    float *row = tensor_row(tensor, job->first_row + query / job->group, NULL);
-    return row + (job->first_head + query % job->group) * last_size(tensor);
 }
 
 static void load_queries(const struct job *job) {
@@ -154,16 +129,15 @@ static void describe_job(struct job *job, const pyllm_tensor *node, const struct
                          int group) {
     job->node = node;
     job->step = step;
-    job->first_row = block->first_row;
+    job->layer = &node->cache_layer;
+    job->bias = node->inputs[3];
+    job->own_pages = NULL;
     job->group = group_size(node);
     job->first_head = group * job->group;
     job->key_head = job->first_head / (row_vectors(node) / node->cache_layer.heads);
-    job->query_count = block->tokens * job->group;
     job->element_bytes = format_of(step->cache_type).block_bytes;
     job->partial_bytes = partial_bytes(node);
-    for (int token = 0; token < block->tokens; token++)
-        job->visible[token] = visible_range(step, &node->cache_layer, block->first_row + token);
-    job->end = job->visible[block->tokens - 1].end;
+    set_tokens(job, block->first_row, block->tokens);
 }
 
 static void compute_task(const struct kernel *kernel, const struct step *step, int64_t task, char *scratch) {
@@ -195,19 +169,10 @@ static void compute_task(const struct kernel *kernel, const struct step *step, i
         for (int64_t index = 0; index < (int64_t)block->spans * count; index++)
             merge(&job, partial_at(&job, merged, index % count), partial_at(&job, partials, index));
     } else {
-        for (int64_t span = block->first_span; span < block->first_span + block->spans; span++) {
-            for (int query = 0; query < count; query += most_rows) {
-                int rows = smaller(most_rows, count - query);
-                attend_span(&job, query, rows, span, latest);
-                for (int row = 0; row < rows; row++)
-                    merge(&job, partial_at(&job, merged, query + row), partial_at(&job, latest, row));
-            }
-        }
+        for (int64_t span = block->first_span; span < block->first_span + block->spans; span++)
+            attend_and_merge(&job, span, most_rows, merged, latest);
     }
-    for (int query = 0; query < count; query++) {
-        const struct partial *result = partial_at(&job, merged, query);
-        scale_vector(result->sums, 1 / result->total, head_of(&job, node, query), last_size(node));
-    }
+    store_results(&job, merged);
 }
 
 void ISA(resolve_attention)(struct kernel *kernel, int64_t max_rows) {

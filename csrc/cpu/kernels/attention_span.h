@@ -1,4 +1,4 @@
-/* Attends some queries over one span of positions. Part of attention.c. */
+/* Attends some queries over one span of positions. Part of attention.c and of expanded_attention.c. */
 #pragma once
 
 #include <stdalign.h>
@@ -20,6 +20,9 @@ struct partial {
 struct job {
     const pyllm_tensor *node;
     const struct step *step;
+    const struct cache_layer *layer;
+    const pyllm_tensor *bias;
+    const char *own_pages; /* if not NULL, the current span's, in place of the sequence's */
     int64_t first_row;
     int first_head, key_head, group, query_count;
     int element_bytes; /* in the cache */
@@ -44,15 +47,17 @@ static struct range visible_in_span(const struct job *job, int query, int64_t or
 
 /* Where the key, or the value, of a position starts. */
 static const char *cached(const struct job *job, int64_t position, bool value) {
-    const struct cache_layer *layer = &job->node->cache_layer;
+    const struct cache_layer *layer = job->layer;
     int64_t offset = (value ? value_offset : key_offset)(layer, job->key_head, position % PAGE_TOKENS);
+    if (job->own_pages)
+        return job->own_pages + (position % SPAN / PAGE_TOKENS * layer_end(layer) + offset) * job->element_bytes;
     return page_at(job->step, layer, job->first_row, position) + offset * job->element_bytes;
 }
 
 static int end_of_page(int start, int end) { return smaller(end, (start / PAGE_TOKENS + 1) * PAGE_TOKENS); }
 
 static void score_keys(const struct job *job, int first_query, int rows, int64_t origin, struct range seen) {
-    int64_t size = job->node->cache_layer.key_size;
+    int64_t size = job->layer->key_size;
     for (int start = seen.first / GROUP * GROUP, stop; start < seen.end; start = stop) {
         stop = end_of_page(start, seen.end);
         bool is_last = stop == seen.end;
@@ -73,7 +78,7 @@ static void score_keys(const struct job *job, int first_query, int rows, int64_t
 
 /* Latent keys lie in rows, so here the lanes hold queries, and the scores are transposed afterwards. */
 static void score_latent_keys(const struct job *job, int first_query, int rows, int64_t origin, struct range seen) {
-    const struct cache_layer *layer = &job->node->cache_layer;
+    const struct cache_layer *layer = job->layer;
     int stride = value_stride(layer), skipped = first_query % GROUP, groups = divide_up(skipped + rows, GROUP);
     float *scores = job->keys + TILE_ROWS * stride;
     for (int start = seen.first, count; start < seen.end; start += count) {
@@ -133,7 +138,7 @@ static void adjust_scores(const struct job *job, int query, int64_t origin, stru
             store_lanes(at, hyperbolic_tangent(load_lanes(at, lanes) * (1 / softcap)) * softcap, lanes);
         }
     }
-    const pyllm_tensor *bias = job->node->inputs[3];
+    const pyllm_tensor *bias = job->bias;
     if (bias)
         add_bias(scores, seen, job->step->positions[job->first_row + query / job->group] - origin,
                  (float *)tensor_row(bias, 0, NULL) + (job->first_head + query % job->group) * last_size(bias),
@@ -159,7 +164,7 @@ static void exponentiate(float *scores, int low, int high, struct range seen, st
 }
 
 static void weigh_values(const struct job *job, int rows, int64_t origin, struct range seen, char *partials) {
-    const struct cache_layer *layer = &job->node->cache_layer;
+    const struct cache_layer *layer = job->layer;
     for (int start = seen.first, stop; start < seen.end; start = stop) {
         stop = end_of_page(start, seen.end);
         const char *values = cached(job, origin + start, true);
@@ -191,7 +196,7 @@ static bool is_finite(const float *values, int count) {
 
 /* Attends `rows` queries over one span, into consecutive partials. Only a latent layer takes more than TILE_ROWS. */
 static void attend_span(const struct job *job, int first_query, int rows, int64_t span, char *partials) {
-    const struct cache_layer *layer = &job->node->cache_layer;
+    const struct cache_layer *layer = job->layer;
     int64_t origin = span * SPAN;
     struct range earliest = visible_in_span(job, first_query, origin);
     struct range latest = visible_in_span(job, first_query + rows - 1, origin), seen = {earliest.first, latest.end};
@@ -217,4 +222,54 @@ static void attend_span(const struct job *job, int first_query, int rows, int64_
     if (rows_differ && !is_finite(partial_at(job, partials, 0)->sums, layer->value_size))
         for (int row = 0; row < rows; row++)
             attend_span(job, first_query + row, 1, span, (char *)partial_at(job, partials, row));
+}
+
+static void merge(const struct job *job, struct partial *merged, const struct partial *next) {
+    if (next->total == 0)
+        return;
+    if (merged->total == 0) {
+        memcpy(merged, next, job->partial_bytes);
+        return;
+    }
+    float peak = merged->peak > next->peak ? merged->peak : next->peak;
+    reals kept = exponential(splat(merged->peak - peak)), added = exponential(splat(next->peak - peak));
+    for (int i = 0; i < job->layer->value_size; i += LANES)
+        store(merged->sums + i, multiply_add(load(next->sums + i), added, load(merged->sums + i) * kept));
+    merged->total = next->total * added[0] + merged->total * kept[0];
+    merged->peak = peak;
+}
+
+/* All of a job's queries over one span. `latest` has room for `most_rows` partials. */
+static void attend_and_merge(const struct job *job, int64_t span, int most_rows, char *merged, char *latest) {
+    for (int query = 0; query < job->query_count; query += most_rows) {
+        int rows = smaller(most_rows, job->query_count - query);
+        attend_span(job, query, rows, span, latest);
+        for (int row = 0; row < rows; row++)
+            merge(job, partial_at(job, merged, query + row), partial_at(job, latest, row));
+    }
+}
+
+/* Where a query, or its result, is in a tensor of [tokens, heads, size]. */
+static float *head_of(const struct job *job, const pyllm_tensor *tensor, int query) {
+    float *row = tensor_row(tensor, job->first_row + query / job->group, NULL);
+    return row + (job->first_head + query % job->group) * last_size(tensor);
+}
+
+static void store_results(const struct job *job, char *merged) {
+    for (int query = 0; query < job->query_count; query++) {
+        const struct partial *result = partial_at(job, merged, query);
+        scale_vector(result->sums, 1 / result->total, head_of(job, job->node, query), last_size(job->node));
+    }
+}
+
+static size_t partial_bytes(const pyllm_tensor *node) {
+    return sizeof(struct partial) + round_up(last_size(node), GROUP) * sizeof(float);
+}
+
+static void set_tokens(struct job *job, int64_t first_row, int count) {
+    job->first_row = first_row;
+    job->query_count = count * job->group;
+    for (int token = 0; token < count; token++)
+        job->visible[token] = visible_range(job->step, &job->node->cache_layer, first_row + token);
+    job->end = job->visible[count - 1].end;
 }

@@ -1,4 +1,4 @@
-/* The inner loop of both products of attention: a few rows of floats times part of a page. Part of attention.c. */
+/* The inner loop of both products of attention: a few rows of floats times part of a page. */
 #pragma once
 
 #include "cpu/kernels/kernels.h"
@@ -69,9 +69,14 @@ INLINE void multiply_groups(pyllm_type type, int rows, int groups, const struct 
     }
 }
 
+/* Fewer rows take more columns at once, to keep enough additions in flight. */
+INLINE int widest_groups(int rows) {
+    const int fitting = MOST_SUMS / (rows * GROUP_VECTORS);
+    return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+}
+
 INLINE void multiply_rows(pyllm_type type, int rows, const struct tile_product *product) {
-    /* Fewer rows take more columns at once, to keep enough additions in flight. */
-    const int fitting = MOST_SUMS / (rows * GROUP_VECTORS), widest = fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+    const int widest = widest_groups(rows);
     int group = 0;
     for (; group + widest <= product->groups; group += widest)
         multiply_groups(type, rows, widest, product, group);

@@ -16,7 +16,7 @@ row_function ISA(binary), ISA(unary), ISA(sum), ISA(norm), ISA(softmax), ISA(rou
 row_function ISA(rope_table), ISA(rope), ISA(cache_write);
 
 typedef void resolve_function(struct kernel *kernel, int64_t max_rows);
-resolve_function ISA(resolve_matmul), ISA(resolve_attention), ISA(resolve_route);
+resolve_function ISA(resolve_matmul), ISA(resolve_attention), ISA(resolve_expanded_attention), ISA(resolve_route);
 resolve_function ISA(resolve_group_norm), ISA(resolve_scan);
 
 /* Copies `count` floats, times `scale`. */

@@ -1,6 +1,5 @@
 /* What happens to keys before attention: rotation, and the write into the cache. */
-#include "cpu/kernels/kernels.h"
-#include "quant/half.h"
+#include "cpu/kernels/write_elements.h"
 
 /* Once a token, for all layers and heads. */
 void ISA(rope_table)(const pyllm_tensor *node, struct row row) {
@@ -44,22 +43,6 @@ void ISA(rope)(const pyllm_tensor *node, struct row row) {
     if (2 * pairs < size)
         memcpy(result, x, row_bytes(node));
     (node->options.interleaved ? rotate_neighbours : rotate_halves)(x, table, pairs, row_vectors(node), size, result);
-}
-
-INLINE void write_elements(pyllm_type type, const float *source, int count, void *page, int64_t offset, int stride) {
-    if (type == PYLLM_F32) {
-        for (int i = 0; i < count; i++)
-            ((float *)page)[offset + i * stride] = source[i];
-        return;
-    }
-    uint16_t *target = (uint16_t *)page + offset;
-    EACH_VECTOR(i, lanes, count) {
-        reals saturated = minimum(splat(HALF_MAX), maximum(splat(-HALF_MAX), load_lanes(source + i, lanes)));
-        uint16_t halves[LANES];
-        store_halves(stride == 1 ? target + i : halves, saturated); /* rows of values have room for whole vectors */
-        for (int lane = 0; stride > 1 && lane < lanes; lane++)
-            target[(i + lane) * stride] = halves[lane];
-    }
 }
 
 void ISA(cache_write)(const pyllm_tensor *node, struct row row) {

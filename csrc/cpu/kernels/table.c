@@ -25,6 +25,7 @@ static void resolve(struct kernel *kernel, int64_t max_rows) {
     case PYLLM_OP_MATMUL:
     case PYLLM_OP_EXPERT_MATMUL: ISA(resolve_matmul)(kernel, max_rows); break;
     case PYLLM_OP_ATTENTION: ISA(resolve_attention)(kernel, max_rows); break;
+    case PYLLM_OP_EXPANDED_ATTENTION: ISA(resolve_expanded_attention)(kernel, max_rows); break;
     case PYLLM_OP_MOE_ROUTE: ISA(resolve_route)(kernel, max_rows); break;
     case PYLLM_OP_GROUP_NORM: ISA(resolve_group_norm)(kernel, max_rows); break;
     case PYLLM_OP_SSM_SCAN:
