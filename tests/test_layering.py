@@ -19,7 +19,7 @@ C_LEVELS = [
 ]
 PYTHON_LEVELS = [
     {"errors"},
-    {"_graph", "_runtime"},
+    {"arguments", "_graph", "_runtime"},
     {"formats"},
     {"nn", "text"},
     {"models"},

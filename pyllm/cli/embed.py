@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 from typer import Argument, Option
 
+from pyllm import arguments
 from pyllm.cli import inputs
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.terminal import note
-from pyllm.engine import arguments
 from pyllm.errors import ArgumentError, UnsupportedError
 
 _Results = NDArray[np.float32] | list[NDArray[np.float32]]

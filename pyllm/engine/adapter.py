@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from pyllm.engine import arguments
+from pyllm import arguments
 from pyllm.errors import ArgumentError, StateError
 from pyllm.nn.adapters import Factors
 

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllm import arguments
 from pyllm._graph import WHOLE_SEQUENCE
 from pyllm._runtime import Sequence
-from pyllm.engine import arguments
+from pyllm.arguments import TokensOrEmbeddings
 from pyllm.engine.adapter import Mix
-from pyllm.engine.arguments import TokensOrEmbeddings
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Observer
 from pyllm.engine.runner import Runner

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllm import arguments
 from pyllm._graph import WHOLE_SEQUENCE
-from pyllm.engine import arguments
-from pyllm.engine.arguments import TokensOrEmbeddings
+from pyllm.arguments import TokensOrEmbeddings
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.options import ContextSettings
 from pyllm.engine.pooler import Pooler

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
-from pyllm.engine import arguments
+from pyllm import arguments
 from pyllm.engine.loader import Progress, load_weights
 from pyllm.engine.model import Model
 from pyllm.engine.network import Entry, Network

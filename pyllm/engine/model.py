@@ -10,11 +10,10 @@ from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm import formats
-from pyllm.engine import arguments
+from pyllm import arguments, formats
+from pyllm.arguments import TokensOrEmbeddings
 from pyllm.engine.adapter import Adapter, Lora, checked_scale, parse_mix, scales_of
 from pyllm.engine.adapter_loader import load_factors
-from pyllm.engine.arguments import TokensOrEmbeddings
 from pyllm.engine.context import Context
 from pyllm.engine.embedder import Embedder, Texts
 from pyllm.engine.generator import Generator

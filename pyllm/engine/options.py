@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
+from pyllm import arguments
 from pyllm._graph import Backend, default_threads, memory_bytes
-from pyllm.engine import arguments
 from pyllm.errors import ArgumentError, ModelWarning
 from pyllm.formats import TensorType
 

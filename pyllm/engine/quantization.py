@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from pyllm.engine import arguments
+from pyllm import arguments
 from pyllm.errors import ArgumentError
 from pyllm.formats import BF16, F16, F32, StoredTensor, TensorType
 

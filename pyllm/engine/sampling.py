@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from pyllm.engine import arguments
+from pyllm import arguments
 from pyllm.engine.adapter import Lora, Mix, parse_mix
 from pyllm.errors import ArgumentError
 from pyllm.formats import Metadata

@@ -13,9 +13,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm import _runtime
+from pyllm import _runtime, arguments
 from pyllm._graph import WHOLE_SEQUENCE
-from pyllm.engine import arguments
 from pyllm.engine.generator import Generator
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllm import arguments
 from pyllm._runtime import Sequence
-from pyllm.engine import arguments
 from pyllm.engine.adapter import Mix
 from pyllm.errors import ArgumentError
 
