@@ -9,6 +9,10 @@ class ArgumentError(Error, ValueError):
     """An argument has a value or a type that the call cannot use."""
 
 
+class GrammarError(ArgumentError):
+    """A schema, regex or grammar is invalid or cannot be enforced, or a token or a text does not fit it."""
+
+
 class ModelFileError(Error):
     """A model cannot be found or read, or its files are damaged or inconsistent."""
 
