@@ -19,6 +19,7 @@ from pyllm.engine.runner import Runner
 from pyllm.engine.texts import TextEncoder
 from pyllm.errors import ArgumentError, ModelWarning, OutOfMemoryError, StateError, UnsupportedError
 from pyllm.formats import F32
+from pyllm.nn import Decoder
 from pyllm.text import Tokenizer
 
 Texts: TypeAlias = str | Sequence[str | TokensOrEmbeddings]
@@ -62,7 +63,9 @@ class Embedder:
             raise UnsupportedError("the model has no scoring head, so it cannot rerank: compare embeddings instead")
         if classifier.label_count > 2:
             raise UnsupportedError(f"the model chooses among {classifier.label_count} labels, so it has no one score")
-        if self._sees_ahead and not classifier.pooler:
+        # A decoder's head reads the last token, also if its tokens see ahead.
+        reads_first = self._sees_ahead and not isinstance(network.architecture, Decoder)
+        if reads_first and not classifier.pooler:
             message = (
                 "the scoring head lacks its first layer, 'cls.weight', which llama.cpp's converter drops from BERT; "
                 "for the scores that the model was trained to give, load its Hugging Face folder"
@@ -70,7 +73,7 @@ class Embedder:
             warnings.warn(message, ModelWarning, stacklevel=3)
         truncate = arguments.flag("truncate", truncate)
         encoded = self._encoder.encode_pairs(query, _listed("documents", documents), truncate=truncate)
-        groups = pooler.run(encoded, "first" if self._sees_ahead else "last", classifier.score)
+        groups = pooler.run(encoded, "first" if reads_first else "last", classifier.score)
         return _gathered(groups, len(encoded), 1).ravel()
 
     def close(self) -> None:

@@ -53,11 +53,15 @@ class Network:
         self._keys = checkpoint.metadata.scoped(f"{checkpoint.architecture}.")
         self.quantization = Quantization(quantize, checkpoint.tensors)
 
-        self.weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type)
+        patterns = dict.fromkeys(self._family.required, True) | dict(checkpoint.required)
+        required = [pattern for pattern, is_required in patterns.items() if is_required]
+        self.weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type, required)
         self.config = nn.Config(self._keys, self.weights.shape("token_embd.weight")[0])
         self.architecture = self._family(self.config, self.weights)
         self.head = Head(self.config, self.weights)
         self.has_logits = self.architecture.output is not None
+        self.generates = self.has_logits and self.head.pooling in (None, "none") and self.head.classifier is None
+        """A model that was trained to embed or to score may keep an output matrix, whose text means nothing."""
         self.uses_inexact_path = not exact and self._family.has_inexact_path
         self.input_width = self.weights.shape("token_embd.weight")[-1]
 

@@ -66,6 +66,8 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor] = field(repr=False)
     file_bytes: int
     """The size of all the files that hold the tensors."""
+    required: Mapping[str, bool] = field(default_factory=dict, repr=False)
+    """Shell patterns for optional tensors, with whether a folder's settings call for them."""
 
     @property
     def architecture(self) -> str:

@@ -142,6 +142,14 @@ def switched_windows(config: Metadata) -> dict[str, Any]:
     return {"attention.sliding_window": window, "attention.sliding_window_pattern": slides}
 
 
+def labels(config: Metadata) -> list[str] | None:
+    """The names of a scoring head's outputs, if the checkpoint is one that classifies whole texts."""
+    if not any(name.endswith("SequenceClassification") for name in config.strings("architectures", [])):
+        return None
+    names = config.scoped("id2label.")
+    return [names.string(str(index)) for index in range(len(names))] or ["LABEL_0", "LABEL_1"]
+
+
 def sampling_keys(config: Metadata) -> dict[str, Any]:
     """The `general.sampling` keys for the settings of a generation_config.json."""
     return {

@@ -47,10 +47,13 @@ def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) 
             f"which no 'quantization_config' of {quoted(folder)} explains"
         )
     tensors = table.convert(sources, Metadata(stored, origin).scoped(f"{table.architecture}.")) | derived
-    if "output" in table.tensors.values() and not _settle_output(tensors, config, folder):
+    if "output" in table.tensors.values() and not _settle_output(tensors, config, folder, table.is_bare(sources)):
         stored[f"{table.architecture}.has_output"] = False
+    # Unlike a GGUF file, a folder says whether its output is tied, and that has just been checked.
+    required = {"output.weight": False} | {pattern: setting(config) for pattern, setting in table.required.items()}
+    required = {pattern: bool(answer) for pattern, answer in required.items() if answer is not None}
     size = sum(path.stat().st_size for path in paths)
-    return Checkpoint(folder, "safetensors", Metadata(stored, origin), tensors, size)
+    return Checkpoint(folder, "safetensors", Metadata(stored, origin), tensors, size, required)
 
 
 def checked_config(folder: Path, table: HuggingFaceTable) -> Metadata:
@@ -90,11 +93,13 @@ def _with_defaults(given: dict[str, Any], table: HuggingFaceTable) -> dict[str, 
     return {**table.defaults, **text_defaults, **outer(defaults), **text, **outer(given)}
 
 
-def _settle_output(tensors: dict[str, StoredTensor], config: Metadata, folder: Path) -> bool:
+def _settle_output(tensors: dict[str, StoredTensor], config: Metadata, folder: Path, is_bare: bool) -> bool:
     """Whether the model can give logits. In GGUF, having no output matrix is what ties the embeddings."""
     tied = config.flag("tie_word_embeddings", False)
     if not tied and "output.weight" not in tensors:
-        if any(map(_HEADLESS_CLASS.fullmatch, config.strings("architectures", []))):
+        # An embedding model's config.json may still name the language model that it was made from.
+        is_embedder = is_bare or (folder / "modules.json").exists()
+        if is_embedder or any(map(_HEADLESS_CLASS.fullmatch, config.strings("architectures", []))):
             return False
         raise ModelFileError(f"{quoted(folder)} has no 'lm_head.weight', though 'tie_word_embeddings' is not set")
     if tied and "token_embd.weight" not in tensors and "output.weight" in tensors:

@@ -36,6 +36,13 @@ def applied(target: Target, tensor: StoredTensor, settings: Metadata) -> dict[st
     return target(tensor, settings) if callable(target) else {target: tensor} if target else {}
 
 
+def scoring(target: Target) -> Rule:
+    """For a scoring head. Checkpoints for other tasks have tensors of the same names, which are dropped."""
+    return lambda tensor, settings: applied(
+        target if "classifier.output_labels" in settings else None, tensor, settings
+    )
+
+
 # These rules change values or their type, and give F32.
 
 

@@ -3,16 +3,16 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from pyllm.errors import ModelFileError
 from pyllm.formats.checkpoint import StoredTensor
-from pyllm.formats.config import Setting, head_size, integer, number, sliding_layers
+from pyllm.formats.config import Setting, head_size, integer, labels, number, sliding_layers
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.rope import rope_settings
-from pyllm.formats.rules import Target, applied, full_precision, split
+from pyllm.formats.rules import Target, applied, full_precision, scoring, split
 from pyllm.formats.transforms import stacked, widened
 
 # Early BERT files call a norm's weight and bias gamma and beta.
@@ -58,6 +58,8 @@ class HuggingFaceTable:
     """GGUF's keys, less the architecture's prefix."""
     groups: Mapping[str, Callable[[Metadata], Mapping[str, Any]]] = field(default_factory=dict)
     """Functions that derive several keys, or tensors, together. They have names so that `extend` can replace them."""
+    required: Mapping[str, Setting] = field(default_factory=dict)
+    """Patterns as in `Architecture.required`, each with whether config.json calls for those tensors, if it says."""
     tensors: Mapping[str, Target] = field(default_factory=dict)
     """The tensors outside the blocks."""
     blocks: Mapping[str, Target] = field(default_factory=dict)
@@ -87,12 +89,12 @@ class HuggingFaceTable:
         """The table of a related family.
 
         Mappings in `more`, and `ignored`, add to this table's, and other values replace them. None removes an entry of
-        `keys`, `groups` or `requires`: a family without RoPE has `groups={"rope": None}`.
+        `keys`, `groups`, `requires` or `required`: a family without RoPE has `groups={"rope": None}`.
         """
         merged: dict[str, Any] = {
             name: {**getattr(self, name), **new} if isinstance(new, Mapping) else new for name, new in more.items()
         }
-        for name in merged.keys() & {"keys", "groups", "requires"}:
+        for name in merged.keys() & {"keys", "groups", "requires", "required"}:
             merged[name] = {key: value for key, value in merged[name].items() if value is not None}
         merged["ignored"] = (*self.ignored, *more.get("ignored", ()))
         return replace(self, architecture=architecture, model_types=model_types, **merged)
@@ -107,6 +109,14 @@ class HuggingFaceTable:
         for group in self.groups.values():
             settings |= group(config)
         return settings
+
+    def is_bare(self, names: Iterable[str]) -> bool:
+        """Whether these tensors were saved from the model under a task's head, and so without the `root`."""
+        return bool(self.root) and any(self._block(name) for name in names)
+
+    def lists(self, name: str) -> bool:
+        """Whether the table says what becomes of the checkpoint's tensor of this name."""
+        return self._route(name) is not None
 
     def drops(self, name: str, config: Metadata | None = None) -> bool:
         """Whether the checkpoint's tensor of this name is known to be of no use."""
@@ -216,11 +226,18 @@ DECODER = HuggingFaceTable(
         "attention.sliding_window_pattern": sliding_layers,
         "expert_count": integer("num_experts", "num_local_experts"),
         "expert_used_count": integer("num_experts_per_tok"),
+        "classifier.output_labels": labels,
     },
     groups={"rope": rope_settings},
     root=("model.", "language_model."),
     ignored=("vision_*", "visual.*", "audio_tower.*", "embed_vision.*", "embed_audio.*", "*_projector.*", "mtp.*"),
-    tensors={"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output", "rotary_emb.inv_freq": None},
+    tensors={
+        "embed_tokens": "token_embd",
+        "norm": "output_norm",
+        "lm_head": "output",
+        "score": scoring("cls.output"),
+        "rotary_emb.inv_freq": None,
+    },
     blocks={
         "input_layernorm": "attn_norm",
         "self_attn.q_proj": "attn_q",

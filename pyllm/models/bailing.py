@@ -31,6 +31,7 @@ BAILING_MOE2 = DECODER.extend(
         "expert_weights_norm": flag("norm_topk_prob"),
         "expert_weights_scale": number("routed_scaling_factor"),
     },
+    required={"*.exp_probs_b.bias": flag("moe_router_enable_expert_bias"), nn.QKV_BIASES: flag("use_qkv_bias")},
     tensors={"word_embeddings": "token_embd"},
     blocks=STACKED_EXPERTS
     | {f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
@@ -46,6 +47,7 @@ BAILING_MOE2 = DECODER.extend(
 
 class BailingMoe2(nn.Decoder):
     table = BAILING_MOE2
+    required = ("output.weight",)
     attention_block = 1
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:

@@ -3,7 +3,19 @@
 import math
 
 from pyllm import nn
-from pyllm.formats import HuggingFaceTable, Metadata, Rule, StoredTensor, applied, flag, integer, number, split
+from pyllm.formats import (
+    HuggingFaceTable,
+    Metadata,
+    StoredTensor,
+    applied,
+    constant,
+    flag,
+    integer,
+    labels,
+    number,
+    scoring,
+    split,
+)
 
 _SIZES = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
 _ROBERTA = {"pad_token_id": 1}
@@ -19,21 +31,9 @@ def _used_positions(tensor: StoredTensor, keys: Metadata) -> dict[str, StoredTen
     return applied(rest if keys.integer("unused_positions") else "position_embd", tensor, keys)
 
 
-def _labels(config: Metadata) -> list[str] | None:
-    if not any(name.endswith("SequenceClassification") for name in config.strings("architectures", [])):
-        return None
-    names = config.scoped("id2label.")
-    return [names.string(str(index)) for index in range(len(names))] or ["LABEL_0", "LABEL_1"]
-
-
-def _scoring(name: str) -> Rule:
-    """Checkpoints for other tasks have tensors of the same names, which do not score a text."""
-    return lambda tensor, keys: applied(name if "classifier.output_labels" in keys else None, tensor, keys)
-
-
 def _pooler(tensor: StoredTensor, keys: Metadata) -> dict[str, StoredTensor]:
     """BERT's is the first layer of its classifier. Older RoBERTa checkpoints have one that nothing uses."""
-    return applied(None if keys.integer("unused_positions") else _scoring("cls"), tensor, keys)
+    return applied(None if keys.integer("unused_positions", 0) else scoring("cls"), tensor, keys)
 
 
 BERT = HuggingFaceTable(
@@ -51,8 +51,9 @@ BERT = HuggingFaceTable(
         "attention.head_count": integer("num_attention_heads"),
         "attention.layer_norm_epsilon": number("layer_norm_eps"),
         "attention.causal": flag("is_decoder"),
-        "classifier.output_labels": _labels,
+        "classifier.output_labels": labels,
     },
+    required=dict.fromkeys(["token_types.weight", "cls.*"], constant(True)),
     root=("bert.", "roberta."),
     ignored=("cls.*", "lm_head.*", "qa_outputs.*", "embeddings.*_ids"),
     tensors={
@@ -61,9 +62,9 @@ BERT = HuggingFaceTable(
         "embeddings.token_type_embeddings": "token_types",
         "embeddings.LayerNorm": "token_embd_norm",
         "pooler.dense": _pooler,
-        "classifier": _scoring("cls.output"),
-        "classifier.dense": _scoring("cls"),
-        "classifier.out_proj": _scoring("cls.output"),
+        "classifier": scoring("cls.output"),
+        "classifier.dense": scoring("cls"),
+        "classifier.out_proj": scoring("cls.output"),
     },
     block_names={"encoder.layer": "blk"},
     blocks={
@@ -95,6 +96,7 @@ class Block:
 
 class Bert(nn.Architecture):
     table = BERT
+    required = ("blk.*.bias", "*_norm.bias")
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         self.embedding = nn.Embedding(weights / "token_embd", config.vocabulary_size, config.width)

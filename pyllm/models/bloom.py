@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm import nn
-from pyllm.formats import HuggingFaceTable, StoredTensor, integer, number, reordered
+from pyllm.formats import HuggingFaceTable, StoredTensor, integer, labels, number, reordered, scoring
 
 _width = integer("n_embed", "hidden_size")
 
@@ -22,6 +22,7 @@ BLOOM = HuggingFaceTable(
         "feed_forward_length": lambda config: 4 * _width(config),
         "attention.head_count": integer("num_attention_heads", "n_head"),
         "attention.layer_norm_epsilon": number("layer_norm_epsilon"),
+        "classifier.output_labels": labels,
     },
     root="transformer.",
     block_names={"h": "blk"},
@@ -30,6 +31,7 @@ BLOOM = HuggingFaceTable(
         "word_embeddings_layernorm": "token_embd_norm",
         "ln_f": "output_norm",
         "lm_head": "output",
+        "score": scoring("cls.output"),
     },
     blocks={
         "input_layernorm": "attn_norm",
@@ -53,6 +55,7 @@ def _slopes(heads: int) -> NDArray[np.float64]:
 
 class Bloom(nn.Decoder):
     table = BLOOM
+    required = ("blk.*.bias", "*_norm.bias")
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         self.embedding_norm = nn.LayerNorm(weights / "token_embd_norm", config.width, config.layer_norm_epsilon)

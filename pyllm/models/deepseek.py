@@ -70,6 +70,8 @@ DEEPSEEK = DECODER.extend(
         "expert_weights_norm": flag("norm_topk_prob"),
         "expert_weights_scale": number("routed_scaling_factor"),
     },
+    required={"*.exp_probs_b.bias": lambda config: config.get("topk_method") == "noaux_tc"}
+    | {f"*.attn_{part}.bias": flag("attention_bias") for part in ("q_a", "kv_a_mqa", "output")},
     blocks={
         "self_attn.q_a_proj": "attn_q_a",
         "self_attn.q_a_layernorm": "attn_q_a_norm",

@@ -1,7 +1,7 @@
 """Gemma 2, Gemma 3 and EmbeddingGemma: each branch is normalised on both sides, and most layers have a window."""
 
 from pyllm import nn
-from pyllm.formats import DECODER, Metadata, layered_rope_settings, plus_one
+from pyllm.formats import DECODER, Metadata, flag, layered_rope_settings, plus_one
 
 
 def _score_scale(config: Metadata) -> float:
@@ -27,6 +27,7 @@ GEMMA = DECODER.extend(
     | {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072},
     requires={"hidden_act": None, "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]},
     keys={"final_logit_softcapping": lambda config: config.number("final_logit_softcapping", 0.0)},
+    required=dict.fromkeys([nn.QKV_BIASES, "*.attn_output.bias"], flag("attention_bias")),
 )
 
 GEMMA2 = GEMMA.extend(

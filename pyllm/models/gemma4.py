@@ -7,6 +7,7 @@ import numpy as np
 from pyllm import nn
 from pyllm.formats import (
     Metadata,
+    constant,
     full_precision,
     head_size,
     integer,
@@ -66,6 +67,8 @@ GEMMA4 = GEMMA.extend(
         "expert_feed_forward_length": integer("moe_intermediate_size", "expert_intermediate_size"),
     },
     groups={"rope": layered_rope_settings, "layers": _layer_settings},
+    required={"rope_freqs.weight": constant(False)}
+    | dict.fromkeys(["*.layer_output_scale.weight", "*.ffn_down_exps.scale"], constant(True)),
     tensors={
         "embed_tokens_per_layer": "per_layer_token_embd",
         "per_layer_model_projection": "per_layer_model_proj",
@@ -161,6 +164,7 @@ class _LayerInputs:
 
 class Gemma4(Gemma):
     table = GEMMA4
+    required = ("rope_freqs.weight",)
     final_softcap = 30.0
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:

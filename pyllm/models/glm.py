@@ -22,6 +22,7 @@ GLM4_MOE = DECODER.extend(
         "expert_weights_norm": flag("norm_topk_prob"),
         "expert_weights_scale": number("routed_scaling_factor"),
     },
+    required={nn.QKV_BIASES: flag("attention_bias")},
     blocks=STACKED_EXPERTS
     | {f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
     | {
@@ -35,6 +36,7 @@ GLM4_MOE = DECODER.extend(
 
 class Glm4Moe(nn.Decoder):
     table = GLM4_MOE
+    required = ("*.exp_probs_b.bias",)
     feed_forward_norm = "post_attention_norm"
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:

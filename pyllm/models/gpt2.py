@@ -2,7 +2,7 @@
 
 from pyllm import nn
 from pyllm.errors import ArgumentError
-from pyllm.formats import HuggingFaceTable, choice, flag, integer, number, transposed
+from pyllm.formats import HuggingFaceTable, choice, flag, integer, labels, number, scoring, transposed
 
 _ACTIVATIONS: dict[str, nn.Layer] = {"gelu": nn.ops.gelu, "gelu_erf": nn.ops.gelu_erf, "relu": nn.ops.relu}
 _TANH_FORMS = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu")
@@ -21,13 +21,20 @@ GPT2 = HuggingFaceTable(
         "activation": choice("activation_function", _TANH_FORMS | {"gelu": "gelu_erf", "relu": "relu"}),
         "attention.head_count": integer("num_attention_heads", "n_head"),
         "attention.layer_norm_epsilon": number("layer_norm_epsilon"),
+        "classifier.output_labels": labels,
         "attention.scale_by_size": flag("scale_attn_weights"),
         "attention.scale_by_depth": flag("scale_attn_by_inverse_layer_idx"),
     },
     root="transformer.",
     block_names={"h": "blk"},
     ignored=("multiple_choice_head.*",),
-    tensors={"wte": "token_embd", "wpe": "position_embd", "ln_f": "output_norm", "lm_head": "output"},
+    tensors={
+        "wte": "token_embd",
+        "wpe": "position_embd",
+        "ln_f": "output_norm",
+        "lm_head": "output",
+        "score": scoring("cls.output"),
+    },
     blocks={
         "ln_1": "attn_norm",
         "attn.c_attn": transposed("attn_qkv"),
@@ -44,6 +51,7 @@ GPT2 = HuggingFaceTable(
 
 class Gpt2(nn.Decoder):
     table = GPT2
+    required = ("blk.*.bias", "*_norm.bias")
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         rows = weights.shape("position_embd.weight")[0]

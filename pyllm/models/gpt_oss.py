@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyllm import nn
-from pyllm.formats import DECODER, Metadata, alternating, full_precision, number, rope_settings, transposed
+from pyllm.formats import DECODER, Metadata, alternating, flag, full_precision, number, rope_settings, transposed
 
 _TRUNCATE = "rope.scaling.yarn_truncate"
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
@@ -25,6 +25,7 @@ GPT_OSS = DECODER.extend(
     | {"num_local_experts": 128, "num_experts_per_tok": 4, "rms_norm_eps": 1e-5},
     keys={"swiglu_limit": number("swiglu_limit"), "swiglu_alpha": number("swiglu_alpha")},
     groups={"rope": _rope_settings},
+    required={"*.attn_*.bias": flag("attention_bias")},
     quantizations=("mxfp4",),
     blocks={
         "self_attn.sinks": "attn_sinks.weight",
@@ -54,6 +55,7 @@ class _ClampedExperts(nn.Experts):
 
 class GptOss(nn.Decoder):
     table = GPT_OSS
+    required = ("output.weight", "*.attn_*.bias", "*.ffn_*.bias")
     feed_forward_norm = "post_attention_norm"
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:

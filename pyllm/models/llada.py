@@ -46,6 +46,7 @@ class Llada(Llama):
 
 class LladaMoe(Qwen3Moe):
     table = LLADA_MOE
+    required = ("output.weight",)
     unmasks = True
     normalizes_experts = False
     attention_block = nn.WHOLE_SEQUENCE

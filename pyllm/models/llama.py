@@ -18,6 +18,8 @@ LLAMA = DECODER.extend(
             None if config.get("model_type") == "llama" else config.integer("sliding_window", None)
         ),
     },
+    required=dict.fromkeys([nn.QKV_BIASES, "*.attn_output.bias"], flag("attention_bias"))
+    | {f"*.ffn_{part}.bias": flag("mlp_bias") for part in ("gate", "up", "down")},
     blocks={
         "self_attn.q_proj": interleaved("attn_q"),
         "self_attn.k_proj": interleaved("attn_k"),

@@ -8,6 +8,7 @@ from pyllm.formats import (
     HuggingFaceTable,
     Metadata,
     constant,
+    flag,
     full_precision,
     integer,
     negative_exp,
@@ -58,6 +59,8 @@ MAMBA = HuggingFaceTable(
         "ssm.dt_b_c_rms": lambda config: config.string("model_type") == "falcon_mamba",
         "ssm.dt_b_c_rms_epsilon": number("mixer_rms_eps"),
     },
+    required={"*.ssm_conv1d.bias": flag("use_conv_bias")}
+    | dict.fromkeys(["*.ssm_in.bias", "*.ssm_out.bias"], flag("use_bias")),
     root=("model.", "backbone."),
     tensors={"embeddings": "token_embd", "embedding": "token_embd", "norm_f": "output_norm", "lm_head": "output"},
     blocks={
@@ -151,6 +154,7 @@ class HeadMixer:
 
 class Mamba(nn.Decoder):
     table = MAMBA
+    required = ("*.ssm_dt.bias", "*.ssm_conv1d.bias")
 
     def make_block(self, weights: nn.Weights, layer: int) -> nn.AnyBlock:
         branch = nn.Residual(self.make_norm(weights / "attn_norm"), self.make_mixer(weights, layer))

@@ -1,5 +1,7 @@
 """Qwen2 and Qwen3, dense and with experts."""
 
+from typing import ClassVar
+
 from pyllm import nn
 from pyllm.formats import DECODER, STACKED_EXPERTS, flag, full_precision, integer, switched_windows, when
 
@@ -19,6 +21,7 @@ QWEN2 = DECODER.extend(
     | {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28},
     keys={"attention.sliding_window": None, "attention.sliding_window_pattern": None},
     groups={"windows": switched_windows},
+    required={nn.QKV_BIASES: lambda config: config.flag("qkv_bias", True)},
 )
 
 QWEN2_MOE = QWEN2.extend(
@@ -38,6 +41,7 @@ QWEN2_MOE = QWEN2.extend(
 QWEN3 = QWEN2.extend(
     "qwen3",
     model_types={"qwen3": {"head_dim": 128}, "qwen3_vl": _QWEN3_VL},
+    required=dict.fromkeys([nn.QKV_BIASES, "*.attn_output.bias"], flag("attention_bias")),
     blocks={"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
 )
 
@@ -77,6 +81,7 @@ class Qwen3(Qwen2):
 
 class Qwen2Moe(Qwen2):
     table = QWEN2_MOE
+    required: ClassVar[tuple[str, ...]] = ("output.weight", "*_shexp.weight")
     normalizes_experts = False
 
     def make_feed_forward(self, weights: nn.Weights, layer: int) -> nn.Layer:
@@ -89,5 +94,6 @@ class Qwen2Moe(Qwen2):
 
 class Qwen3Moe(Qwen2Moe):
     table = QWEN3_MOE
+    required: ClassVar[tuple[str, ...]] = ()
     head_norms = True
     normalizes_experts = True

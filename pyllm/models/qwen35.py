@@ -9,6 +9,7 @@ from pyllm.formats import (
     STACKED_EXPERTS,
     Metadata,
     constant,
+    flag,
     full_precision,
     integer,
     layers_of,
@@ -50,6 +51,7 @@ QWEN35 = DECODER.extend(
         ),
         "ssm.key_norm_epsilon": constant(1e-6),
     },
+    required=dict.fromkeys(["*.attn_[qkv].bias", "*.attn_output.bias"], flag("attention_bias")),
     tensors={"norm": plus_one("output_norm")},
     blocks={
         "input_layernorm": plus_one("attn_norm"),
@@ -146,3 +148,4 @@ class Qwen35(nn.Decoder):
 
 class Qwen35Moe(Qwen35):
     table = QWEN35_MOE
+    required = ("*_shexp.weight",)

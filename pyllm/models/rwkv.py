@@ -203,6 +203,7 @@ class Block:
 
 class Rwkv6(nn.Decoder):
     table = RWKV6
+    required = ("output.weight", "*_norm.bias", "*_norm_2.bias")
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         super().__init__(config, weights)
@@ -220,6 +221,7 @@ class Rwkv6(nn.Decoder):
 
 class Rwkv6Qwen2(nn.Decoder):
     table = RWKV6_QWEN2
+    required = ("output.weight",)
 
     def make_mixer(self, weights: nn.Weights, layer: int) -> nn.Layer:
         return GroupedTimeMix(self.config, weights, self.config.count("attention.head_count_kv", 0, least=0))

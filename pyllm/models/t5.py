@@ -62,6 +62,7 @@ T5_TABLE = HuggingFaceTable(
         "hidden_activation": _activation,
         "scale_decoder_outputs": flag("scale_decoder_outputs", "tie_word_embeddings"),
     },
+    root=(),
     copies={f"{stack}.embed_tokens.weight": "shared.weight" for stack in ("decoder", "encoder")},
     tensors={
         "shared": "token_embd",

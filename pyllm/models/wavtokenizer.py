@@ -58,6 +58,7 @@ def _convnext(config: nn.Config, weights: nn.Weights) -> nn.Layer:
 
 class WavTokenizerDecoder(nn.Architecture):
     table = HuggingFaceTable(architecture="wavtokenizer-dec", model_types={})
+    required = ("*.bias",)
     pooling = "none"
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:

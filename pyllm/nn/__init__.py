@@ -3,7 +3,7 @@
 from pyllm import _graph as ops
 from pyllm._graph import TOKENS, WHOLE_SEQUENCE, Tensor
 from pyllm.nn.architecture import Architecture, EncoderDecoder
-from pyllm.nn.attention import Attention
+from pyllm.nn.attention import QKV_BIASES, Attention
 from pyllm.nn.batch import Batch
 from pyllm.nn.config import Config
 from pyllm.nn.convolution import DepthwiseConvolution
@@ -17,6 +17,7 @@ from pyllm.nn.weights import Weights, recomputed, transposed_stack
 
 __all__ = [
     "MLP",
+    "QKV_BIASES",
     "TOKENS",
     "WHOLE_SEQUENCE",
     "AnyBlock",

@@ -20,6 +20,9 @@ class Architecture(ABC):
     table: ClassVar[HuggingFaceTable]
     """Its name in GGUF, and how its Hugging Face checkpoints map to that form."""
 
+    required: ClassVar[tuple[str, ...]] = ()
+    """Shell patterns for tensors that blocks can do without, such as biases, but that this family cannot."""
+
     has_inexact_path: ClassVar[bool] = False
     """It acts on `Config.inexact`."""
 

@@ -6,6 +6,9 @@ from pyllm.nn.layers import Linear, Projections
 from pyllm.nn.norms import Layer, RMSNorm
 from pyllm.nn.weights import Weights
 
+QKV_BIASES = "*.attn_[qkv]*.bias"
+"""For `Architecture.required`: those of the queries, keys and values, apart or merged."""
+
 
 class Attention:
     """Grouped-query attention with its projections, which the file may hold apart or as one "attn_qkv".

@@ -71,11 +71,11 @@ class Experts:
 
         self.shared = self.shared_gate = None
         declared = (config.count(f"expert_shared_{key}", 0, least=0) for key in ("count", "feed_forward_length"))
-        if any(declared) or "ffn_up_shexp.weight" in weights:
+        if any(declared) or weights.expects("ffn_up_shexp.weight"):
             # Converters disagree on whether the key for this width counts all the shared experts.
             width = weights.shape("ffn_up_shexp.weight")[0]
             self.shared = MLP(config, weights, width, "_shexp", activation=activation)
-            if "ffn_gate_inp_shexp.weight" in weights:
+            if weights.expects("ffn_gate_inp_shexp.weight"):
                 self.shared_gate = Linear(weights / "ffn_gate_inp_shexp", config.width, 1)
 
     def __call__(self, x: Tensor, routed_by: Tensor | None = None) -> Tensor:

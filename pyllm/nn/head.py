@@ -49,7 +49,7 @@ class Classifier:
     """A layer with tanh, if the file has one, and then a logit for each label."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
-        self.pooler = Linear(weights, config.width, config.width) if "weight" in weights else None
+        self.pooler = Linear(weights, config.width, config.width) if weights.expects("weight") else None
         self.label_count = _rows(weights / "output")
         self.output = Linear(weights / "output", config.width, self.label_count)
         labels = config.keys.strings("classifier.output_labels", [])

@@ -29,7 +29,7 @@ class Linear:
     ) -> None:
         self.name = weights.prefix
         stack = (heads,) if heads else ()
-        self.matrix = (weights if tied is None or "weight" in weights else tied).matrix(*stack, outputs, inputs)
+        self.matrix = (weights if tied is None or weights.expects("weight") else tied).matrix(*stack, outputs, inputs)
         has_scale = "scale" in weights and weights.shape("scale") == (1,)  # A longer one is a family's own.
         self.scale = weights.floats("scale", 1) if has_scale else None
         self.bias = weights.optional("bias", *stack, outputs)

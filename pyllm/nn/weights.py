@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import fnmatch
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +37,12 @@ class Claim:
 class Weights:
     """A checkpoint's tensors under a prefix: `weights / "blk.0" / "attn_q"` holds "blk.0.attn_q.weight"."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], matrix_type: Callable[[StoredTensor], TensorType]) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, StoredTensor],
+        matrix_type: Callable[[StoredTensor], TensorType],
+        required: Sequence[str] = (),
+    ) -> None:
         self.adapters = Adapters()
         self.claims: dict[str, Claim] = {}
         self.prefix = ""
@@ -44,6 +50,7 @@ class Weights:
         """The checkpoint's tensors that nothing has asked for."""
         self._tensors = dict(tensors)
         self._matrix_type = matrix_type
+        self._required = required
 
     def __truediv__(self, part: str) -> Weights:
         scope = copy.copy(self)
@@ -52,6 +59,10 @@ class Weights:
 
     def __contains__(self, part: str) -> bool:
         return self.name(part) in self._tensors
+
+    def expects(self, part: str) -> bool:
+        """Whether to ask for an optional tensor: the checkpoint has it, or it is `required` and its lack an error."""
+        return part in self or any(fnmatch.fnmatchcase(self.name(part), pattern) for pattern in self._required)
 
     def adapted(self, adapters: Adapters) -> Weights:
         """The same weights, for layers that add the terms of these adapters."""
@@ -80,8 +91,8 @@ class Weights:
         return claim.weight
 
     def optional(self, part: str, *shape: int) -> Weight | None:
-        """As `floats`, if the checkpoint has the tensor."""
-        return self.floats(part, *shape) if part in self else None
+        """As `floats`, if the checkpoint has the tensor or must have it."""
+        return self.floats(part, *shape) if self.expects(part) else None
 
     def transposed(self, part: str, rows: int, columns: int) -> Weight:
         """As `floats`, but a stored [rows, columns] becomes [columns, rows]."""

@@ -82,6 +82,16 @@ def test_only_a_base_model_may_lack_its_untied_head(write_folder):
             open_folder(write_folder(architectures=[name], tie_word_embeddings=False), TABLE)
 
 
+def test_an_embedding_model_may_keep_the_class_of_its_language_model(write_folder):
+    settings = {"architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": False}
+    assert keys_of(write_folder({"layers.0.input_layernorm.weight": VECTOR}, **settings), TABLE)["has_output"] is False
+    folder = write_folder({"model.layers.0.input_layernorm.weight": VECTOR}, **settings)
+    with pytest.raises(ModelFileError, match="lm_head"):
+        open_folder(folder, TABLE)
+    (folder / "modules.json").write_text("[]")
+    assert keys_of(folder, TABLE)["has_output"] is False
+
+
 def test_extending_can_remove(write_folder):
     removals = {"groups": {"rope": None}, "keys": {"vocab_size": None}, "requires": {"hidden_act": None}}
     keys = keys_of(write_folder(hidden_act="gelu"), TABLE.extend("test", {"llama": {}}, **removals))

@@ -38,8 +38,11 @@ def write_bert(path, *, keys=None, tensors=None):
         "layer_output_norm": (WIDTH,),
     }
     shapes |= {f"blk.{layer}.{name}.weight": shape for layer in range(2) for name, shape in block.items()}
+    biased = [name for name in shapes if name.startswith(("blk", "token_embd_norm"))]
+    shapes |= {name.replace(".weight", ".bias"): shapes[name][:1] for name in biased}
     contents = {
-        name: normal(*shape, seed=seed) + (len(shape) == 1) for seed, (name, shape) in enumerate(shapes.items())
+        name: normal(*shape, seed=seed) + name.endswith("norm.weight")
+        for seed, (name, shape) in enumerate(shapes.items())
     }
     metadata = {f"bert.{key}": value for key, value in values.items()} | wordpiece_metadata(WORDS)
     return write_file(path, "bert", metadata, contents | (tensors or {}))
