@@ -17,6 +17,7 @@ from typer import Argument, Option
 
 from pyllm import arguments
 from pyllm.cli import inputs
+from pyllm.cli.generation import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError, UnsupportedError
@@ -106,6 +107,7 @@ def embed(
     norm: Annotated[int | None, Option("--embd-normalize", help="The same: 2 for length 1, or -1 for none.")] = None,
     truncate: Annotated[bool, Option("--truncate", help="Shorten texts that are too long for the model.")] = False,
     output: Output,
+    adapters: Adapters,
     loading: _Loading,
 ) -> None:
     """Embed texts or, with --query, rank them."""
@@ -125,11 +127,12 @@ def embed(
     items = [_token_ids(text, index) for index, text in enumerate(texts)] if as_ids else texts
 
     with loading.load(source) as model:
+        lora = adapters.load(model)
         if query is None:
             pooling = "first" if pooling == "cls" else pooling
-            results = model.embed(items, normalize is not False, pooling=pooling, truncate=truncate)
+            results = model.embed(items, normalize is not False, pooling=pooling, truncate=truncate, lora=lora)
         else:
-            results = model.rerank(query, texts, truncate=truncate)
+            results = model.rerank(query, texts, truncate=truncate, lora=lora)
     if form == "npy":
         pieces = iter([_npy(results)])
     else:

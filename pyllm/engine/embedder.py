@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pyllm import arguments
 from pyllm._graph import WHOLE_SEQUENCE
 from pyllm.arguments import TokensOrEmbeddings
+from pyllm.engine.adapter import Lora, parse_mix
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.options import ContextSettings
 from pyllm.engine.pooler import Pooler
@@ -39,7 +40,7 @@ class Embedder:
         self._lock = threading.Lock()
 
     def embed(
-        self, texts: Texts, *, normalize: bool, pooling: str | None, truncate: bool
+        self, texts: Texts, *, normalize: bool, pooling: str | None, truncate: bool, lora: Lora
     ) -> NDArray[np.float32] | list[NDArray[np.float32]]:
         finish = _normalized if arguments.flag("normalize", normalize) else lambda rows: rows
         network, pooler = self._open()
@@ -48,7 +49,7 @@ class Embedder:
         items = [texts] if is_lone else _listed("texts", texts)
         encoded = self._encoder.encode(items, truncate=arguments.flag("truncate", truncate))
         head = network.head
-        groups = map(finish, pooler.run(encoded, pooling, head.project if head.projections else None))
+        groups = map(finish, pooler.run(encoded, pooling, head.project if head.projections else None, parse_mix(lora)))
         if pooling == "none":
             ends = np.cumsum([0, *(len(text.tokens) for text in encoded)])
             rows = np.split(_gathered(groups, ends[-1], head.size), ends)[1:-1]
@@ -56,7 +57,7 @@ class Embedder:
         embeddings = _gathered(groups, len(encoded), head.size)
         return embeddings[0] if is_lone else embeddings
 
-    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool) -> NDArray[np.float32]:
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool, lora: Lora) -> NDArray[np.float32]:
         network, pooler = self._open()
         classifier = network.head.classifier
         if classifier is None:
@@ -73,7 +74,7 @@ class Embedder:
             warnings.warn(message, ModelWarning, stacklevel=3)
         truncate = arguments.flag("truncate", truncate)
         encoded = self._encoder.encode_pairs(query, _listed("documents", documents), truncate=truncate)
-        groups = pooler.run(encoded, "first" if reads_first else "last", classifier.score)
+        groups = pooler.run(encoded, "first" if reads_first else "last", classifier.score, parse_mix(lora))
         return _gathered(groups, len(encoded), 1).ravel()
 
     def close(self) -> None:

@@ -138,14 +138,32 @@ class Model:
 
     @overload
     def embed(  # type: ignore[overload-overlap]
-        self, texts: Texts, normalize: bool = True, *, pooling: Literal["none"], truncate: bool = False
+        self,
+        texts: Texts,
+        normalize: bool = True,
+        *,
+        pooling: Literal["none"],
+        truncate: bool = False,
+        lora: Lora = None,
     ) -> list[NDArray[np.float32]]: ...
     @overload
     def embed(
-        self, texts: Texts, normalize: bool = True, *, pooling: str | None = None, truncate: bool = False
+        self,
+        texts: Texts,
+        normalize: bool = True,
+        *,
+        pooling: str | None = None,
+        truncate: bool = False,
+        lora: Lora = None,
     ) -> NDArray[np.float32]: ...
     def embed(
-        self, texts: Texts, normalize: bool = True, *, pooling: str | None = None, truncate: bool = False
+        self,
+        texts: Texts,
+        normalize: bool = True,
+        *,
+        pooling: str | None = None,
+        truncate: bool = False,
+        lora: Lora = None,
     ) -> NDArray[np.float32] | list[NDArray[np.float32]]:
         """Embed a list of texts or of lists of token ids, as [texts, size].
 
@@ -153,12 +171,17 @@ class Model:
             normalize: Give each embedding a length of 1.
             pooling: "mean", "first" or "last", in place of the model's own. "none" gives [tokens, size] for each text.
             truncate: Shorten a text that is too long for the model. Otherwise that is an error.
+            lora: The adapters for this call.
         """
-        return self._embedder.embed(texts, normalize=normalize, pooling=pooling, truncate=truncate)
+        self._require_own(lora)
+        return self._embedder.embed(texts, normalize=normalize, pooling=pooling, truncate=truncate, lora=lora)
 
-    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> NDArray[np.float32]:
+    def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, lora: Lora = None
+    ) -> NDArray[np.float32]:
         """How well each document answers the query, by the model's scoring head. Higher is better."""
-        return self._embedder.rerank(query, documents, truncate=truncate)
+        self._require_own(lora)
+        return self._embedder.rerank(query, documents, truncate=truncate, lora=lora)
 
     def load_lora(self, path: str | os.PathLike[str], scale: float = 1.0) -> Adapter:
         """Load a LoRA adapter from a .gguf file, a PEFT folder or "org/repo". Calls use it if it is their `lora=`."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from pyllm._graph import TOKENS, Backend, Graph, copy
 from pyllm._runtime import Cache, Plan, Sequence
+from pyllm.engine.adapter import Mix
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work, batches
 from pyllm.errors import ContextFullError
@@ -33,29 +34,29 @@ class Pooler:
         self._heads: dict[Layer, _HeadProgram] = {}
         self._lock = threading.Lock()
 
-    def run(self, texts: list[Text], pooling: str, head: Layer | None) -> Iterator[NDArray[np.float32]]:
+    def run(self, texts: list[Text], pooling: str, head: Layer | None, adapters: Mix) -> Iterator[NDArray[np.float32]]:
         """Yields the rows for a group of texts at a time: one for each text or, without pooling, for each token."""
         for group in _groups(texts, self._runner.settings.batch_size):
             with self._lock:
-                rows = np.concatenate(self._run(group, pooling))
+                rows = np.concatenate(self._run(group, pooling, adapters))
                 if head and head not in self._heads:
                     self._heads[head] = _HeadProgram(head, self._runner.output_width, Backend(self._backend_name, 1))
                 rows = self._heads[head].run(rows) if head else rows
             yield rows
 
-    def _run(self, group: list[Text], pooling: str) -> list[NDArray[np.float32]]:
+    def _run(self, group: list[Text], pooling: str, adapters: Mix) -> list[NDArray[np.float32]]:
         try:
-            return self._run_together(group, pooling)
+            return self._run_together(group, pooling, adapters)
         except ContextFullError:
             if len(group) == 1:
                 raise
         half = len(group) // 2
-        return self._run(group[:half], pooling) + self._run(group[half:], pooling)
+        return self._run(group[:half], pooling, adapters) + self._run(group[half:], pooling, adapters)
 
-    def _run_together(self, group: list[Text], pooling: str) -> list[NDArray[np.float32]]:
+    def _run_together(self, group: list[Text], pooling: str, adapters: Mix) -> list[NDArray[np.float32]]:
         runner = self._runner
         works = [
-            Work(Sequence(runner.cache), tokens, 1 if pooling == "last" else len(tokens), extras)
+            Work(Sequence(runner.cache), tokens, 1 if pooling == "last" else len(tokens), extras, adapters)
             for tokens, extras in group
         ]
         pools = {work.sequence: _Pool(pooling) for work in works}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pyllm
+from tests.support.adapters import random_factors, write_adapter
 from tests.support.encoders import scoring_head, write_bert
 
 TEXTS = ["café one", "two", "the third"]
@@ -130,3 +131,12 @@ def test_a_terminal_gives_no_texts_and_takes_no_binary(embed):
 
 def test_run_says_what_to_use(cli, path):
     assert "embed" in cli("run", path, "hello").error
+
+
+def test_adapters(embed, model, tmp_path):
+    file = write_adapter(tmp_path / "lora.gguf", random_factors({"blk.0.attn_v": (32, 32)}), "bert")
+    adapter, options = model.load_lora(file, 2), ["--lora-scaled", f"{file}:2", "--format", "array"]
+    vectors, scores = (np.float32(json.loads(embed(*TEXTS, *options, *more).out)) for more in ([], ["-q", "a"]))
+    assert np.array_equal(vectors, model.embed(TEXTS, lora=adapter))
+    assert np.array_equal(scores, model.rerank("a", TEXTS, lora=adapter))
+    assert not np.array_equal(vectors, model.embed(TEXTS))

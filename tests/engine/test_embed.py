@@ -9,6 +9,7 @@ import pytest
 
 import pyllm
 from pyllm.errors import ArgumentError, ContextFullError, ModelWarning, StateError, UnsupportedError
+from tests.support.adapters import factors_for, merged, write_adapter
 from tests.support.encoders import CLS, LETTERS, POSITIONS, SEP, WIDTH, normal, scoring_head, write_bert
 from tests.support.forward import expected_logits, random_ids, relative_error
 from tests.support.models import write_gguf
@@ -201,6 +202,23 @@ def test_each_document_gets_its_solo_score(tmp_path):
     for query, documents, cause in [("a", "b", "documents must"), ("a", [3], "document 0"), (None, ["b"], "the query")]:
         with pytest.raises(ArgumentError, match=cause):
             model.rerank(query, documents)
+
+
+def test_an_adapter_acts_as_its_merged_weights_and_only_in_its_call(tmp_path):
+    path = write_bert(tmp_path / "base.gguf", tensors=scoring_head())
+    factors = {name: pair for name, pair in factors_for(path).items() if name.startswith(("blk", "token_embd"))}
+    weights = merged(path, (factors, 0.5)) | {"output.weight": None}
+    model, expected = pyllm.load(path, threads=1), load_bert(tmp_path, tensors=scoring_head() | weights)
+    adapter = model.load_lora(write_adapter(tmp_path / "lora.gguf", factors, "bert"), 0.5)
+    texts = ["abc", "a longer text", "x y z"]
+    for call, arguments in [("embed", [texts]), ("rerank", ["a query", texts])]:
+        run, wanted = getattr(model, call), getattr(expected, call)(*arguments)
+        plain = run(*arguments)
+        np.testing.assert_allclose(run(*arguments, lora=adapter), wanted, atol=2e-5)
+        assert relative_error(plain, wanted) > 0.01
+        assert np.array_equal(run(*arguments), plain)
+        with pytest.raises(ArgumentError, match="another Model"):
+            getattr(expected, call)(*arguments, lora=adapter)
 
 
 def test_a_head_that_lost_its_pooler_is_a_projection_with_a_warning(tmp_path):
