@@ -50,7 +50,7 @@ class Model:
         kind = Unmasker if network.architecture.unmasks else Generator
         self._generator = kind(network, tokenizer, settings.n_ctx, lambda: Runner.of(network, backend_name, settings))
         self._embedder = Embedder(network, tokenizer, backend_name, options)
-        self._generates = network.generates
+        self._has_logits = network.generates
         self._has_encoder = isinstance(network.architecture, EncoderDecoder)
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
@@ -270,7 +270,7 @@ class Model:
                 raise ArgumentError(f"{adapter} belongs to another Model; load it again with this one's load_lora")
 
     def _require_logits(self, call: str) -> None:
-        if not self._generates:
+        if not self._has_logits:
             raise UnsupportedError(f"this {self.architecture} model cannot {call}: call embed, or rerank if it scores")
 
     def _encode(self, prompt: str) -> list[int]:
