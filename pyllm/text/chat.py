@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pyllm.errors import ArgumentError, ModelWarning, TemplateError
-from pyllm.text.messages import checked_messages, plain_data
+from pyllm.text.messages import Message, checked_messages, plain_data
 from pyllm.text.tokenizer import Tokenizer, check_text
-
-if TYPE_CHECKING:
-    from pyllm.text.template import Template
 
 _OWN_OPTIONS = ("messages", "tools", "add_generation_prompt")
 
@@ -31,9 +28,8 @@ def render_chat(
     `chat_template` is Jinja source, or the name of one of the model's templates. `template_args` are more variables
     for it. `continue_final_message` leaves the last message open, in place of starting a new one.
     """
-    return _render(
-        tokenizer, messages, chat_template, template_args, tools, add_generation_prompt, continue_final_message, str
-    )
+    chat = Chat(tokenizer, chat_template, template_args, tools, parse_special=True)
+    return chat.render(chat.conversation(messages), add_generation_prompt, continue_final_message)
 
 
 def encode_chat(
@@ -51,69 +47,86 @@ def encode_chat(
 
     Only the template yields control tokens, unless `parse_special` lets the caller's strings do so too.
     """
-    encoder = tokenizer._encoder
-    shield = str if parse_special else encoder.shield
-    text = _render(
-        tokenizer, messages, chat_template, template_args, tools, add_generation_prompt, continue_final_message, shield
-    )
-    check_text(text, "the chat template's output")
-    return tokenizer._with_prefix(encoder.encode_shielded(text))
+    chat = Chat(tokenizer, chat_template, template_args, tools, parse_special=parse_special)
+    return chat.encode(chat.render(chat.conversation(messages), add_generation_prompt, continue_final_message))
 
 
-def _render(
-    tokenizer: Tokenizer,
-    messages: Sequence[Mapping[str, Any]],
-    chat_template: str | None,
-    template_args: Mapping[str, Any] | None,
-    tools: Sequence[Mapping[str, Any]] | None,
-    add_generation_prompt: bool,
-    continue_final_message: bool,
-    shield: Callable[[str], str],
-) -> str:
-    from pyllm.text.encoder import random_tag
-    from pyllm.text.template import compile_template
+class Chat:
+    """The template that a request uses, with every variable of it but the messages."""
 
-    conversation = plain_data(checked_messages(messages), "messages", shield)
-    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
-        raise ArgumentError("tools must be a list of dicts, each the JSON description of a tool")
-    vocabulary = tokenizer._vocabulary
-    template = compile_template(_choose_template(vocabulary.templates, chat_template, bool(tools)))
-    if "messages" not in template.names:
-        raise TemplateError("the chat template never uses `messages`; give a working one with chat_template=")
-    if tools and "tools" not in template.names:
-        raise TemplateError("the chat template does not support tools; give one that does with chat_template=")
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        chat_template: str | None,
+        template_args: Mapping[str, Any] | None,
+        tools: Sequence[Mapping[str, Any]] | None,
+        *,
+        parse_special: bool,
+    ) -> None:
+        from pyllm.text.template import compile_template
 
-    variables = {
-        **{f"{role}_token": vocabulary.pieces[token_id] for role, token_id in vocabulary.roles.items()},
-        "documents": None,
-        **plain_data(_checked_arguments(template_args, template.names), "template_args", shield),
-        "messages": conversation,
-        "tools": plain_data(tools or None, "tools", shield),
-        "add_generation_prompt": add_generation_prompt and not continue_final_message,
-    }
-    if not continue_final_message:
-        return _run(template, variables)
+        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
+            raise ArgumentError("tools must be a list of dicts, each the JSON description of a tool")
+        vocabulary = tokenizer._vocabulary
+        self._tokenizer = tokenizer
+        self.shield: Callable[[str], str] = str if parse_special else tokenizer._encoder.shield
+        """Keeps the control strings in a caller's text from becoming tokens."""
+        self.source = _choose_template(vocabulary.templates, chat_template, bool(tools))
+        self.template = compile_template(self.source)
+        if "messages" not in self.template.names:
+            raise TemplateError("the chat template never uses `messages`; give a working one with chat_template=")
+        self.variables = {
+            **{f"{role}_token": vocabulary.pieces[token_id] for role, token_id in vocabulary.roles.items()},
+            "documents": None,
+            **plain_data(_checked_arguments(template_args, self.template.names), "template_args", self.shield),
+            "tools": plain_data(tools or None, "tools", self.shield),
+        }
 
-    if conversation[-1]["role"] != "assistant" or "content" not in conversation[-1]:
-        raise ArgumentError("continue_final_message needs the last message to be the assistant's, and to have content")
-    # The tag shows where the message ends, and the space after it whether the template trims messages.
-    tag = random_tag()
-    conversation[-1]["content"] += tag + " "
-    text, found, rest = _run(template, variables).rpartition(tag)
-    if not found:
-        raise TemplateError("the chat template leaves out the final message, so it cannot be continued")
-    text = text.replace(tag + " ", "").replace(tag, "")
-    return text if rest.startswith(" ") else text.rstrip()
+    def conversation(self, messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+        """A checked and shielded copy of a caller's messages."""
+        conversation: list[Message] = plain_data(checked_messages(messages), "messages", self.shield)
+        return conversation
 
+    def render(
+        self, conversation: list[Message], add_generation_prompt: bool = True, continue_final_message: bool = False
+    ) -> str:
+        """The prompt's text, still shielded."""
+        if self.variables["tools"] and "tools" not in self.template.names:
+            raise TemplateError("the chat template does not support tools; give one that does with chat_template=")
+        if not continue_final_message:
+            return self._run(conversation, add_generation_prompt)
 
-def _run(template: Template, variables: dict[str, Any]) -> str:
-    """Beside tool calls, some templates need the content to be absent, and others need it to be empty."""
-    try:
-        return template.render(variables)
-    except TemplateError:
-        if all("content" in message for message in variables["messages"]):
-            raise
-    return template.render(variables | {"messages": [{"content": ""} | message for message in variables["messages"]]})
+        *earlier, final = conversation
+        if final["role"] != "assistant" or final.get("content") is None:
+            raise ArgumentError(
+                "continue_final_message needs the last message to be the assistant's, and to have content"
+            )
+        from pyllm.text.encoder import random_tag
+
+        # The tag shows where the message ends, and the space after it whether the template trims messages.
+        tag = random_tag()
+        text, found, rest = self._run([*earlier, final | {"content": f"{final['content']}{tag} "}], False).rpartition(
+            tag
+        )
+        if not found:
+            raise TemplateError("the chat template leaves out the final message, so it cannot be continued")
+        text = text.replace(tag + " ", "").replace(tag, "")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of what `render` gave."""
+        check_text(text, "the chat template's output")
+        return self._tokenizer._with_prefix(self._tokenizer._encoder.encode_shielded(text))
+
+    def _run(self, conversation: list[Message], add_generation_prompt: bool) -> str:
+        """Beside tool calls, some templates need the content to be absent, and others need it to be empty."""
+        variables = self.variables | {"add_generation_prompt": add_generation_prompt}
+        try:
+            return self.template.render(variables | {"messages": conversation})
+        except TemplateError:
+            if all("content" in message for message in conversation):
+                raise
+        return self.template.render(variables | {"messages": [{"content": ""} | message for message in conversation]})
 
 
 def _choose_template(templates: Mapping[str, str], requested: str | None, has_tools: bool) -> str:

@@ -1,10 +1,12 @@
 """Checks what callers hand to a chat template, and copies it as plain data."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from pyllm.errors import ArgumentError
 from pyllm.text.tokenizer import check_text
+
+Message: TypeAlias = dict[str, Any]
 
 _MAX_DEPTH = 100
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -31,7 +33,7 @@ def plain_data(value: Any, where: str, convert: Callable[[str], str] = str, dept
     raise ArgumentError(f"{where} must be a string, number, list or dict, not {type(value).__name__}")
 
 
-def checked_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def checked_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     """The messages in the form that templates expect: each with a role, and its content as one string."""
     if not isinstance(messages, list | tuple):
         raise ArgumentError(
@@ -42,7 +44,7 @@ def checked_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, An
     return [_checked_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def _checked_message(given: object, where: str) -> dict[str, Any]:
+def _checked_message(given: object, where: str) -> Message:
     if not isinstance(given, Mapping):
         raise ArgumentError(f'{where} must be a dict with "role" and "content", not {type(given).__name__}')
     # OpenAI's clients send null for what is absent, which a template would print as "None".
