@@ -268,8 +268,9 @@ def _restore_stripping(vocabulary: Vocabulary, metadata: Metadata) -> None:
         for token_id, token in vocabulary.added.items():
             if token.content == "<mask>":
                 vocabulary.added[token_id] = AddedToken("<mask>", special=True, normalized=False, lstrip=True)
-    name = metadata.string("general.name", "").lower()
-    if vocabulary.spelling is spelling.sentencepiece and ("phi-3" in name or "phi3" in name):
+    # The name may be any that a fine-tune was given. Phi-3's architecture has no other SentencePiece vocabulary.
+    names = " ".join(metadata.string(f"general.{key}", "") for key in ("architecture", "name", "basename"))
+    if vocabulary.spelling is spelling.sentencepiece and re.search(r"(?<![a-z])phi[-_ ]?3", names.lower()):
         for token_id, token in vocabulary.added.items():
             if token.content not in ("<unk>", "<s>", "<|endoftext|>"):
                 vocabulary.added[token_id] = AddedToken(

@@ -276,3 +276,14 @@ def test_bad_files_are_named(tmp_path, name, content, kind, error, message):
     write_json(tmp_path / "tokenizer_config.json", {"tokenizer_class": kind})
     with pytest.raises(error, match=message):
         Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "strips"),
+    [("Phi 3.5 Mini Instruct", True), ("Phi-3-mini", True), ("my_phi_3", True), ("Phi3", True), ("Delphi 3", False)],
+)
+def test_phi3_is_known_by_its_name_however_that_is_spelled(tmp_path, name, strips):
+    metadata = vocabulary.sentencepiece_metadata() | {"general.name": name}
+    tokenizer = Tokenizer.load(write_vocabulary_gguf(tmp_path / "vocabulary.gguf", metadata))
+    with_blanks, without = (tokenizer.encode(text, parse_special=True) for text in ("</s>\n the", "</s>the"))
+    assert (with_blanks == without) == strips
