@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from pyllm._graph import Backend, memory_bytes
-from pyllm.errors import CancelledError, ModelFileError
+from pyllm.errors import CancelledError, ModelFileError, OutOfMemoryError
 from pyllm.nn.weights import Claim
 
 Progress: TypeAlias = Callable[[int, int], bool | None]
@@ -20,13 +20,48 @@ def load_weights(
 ) -> None:
     """Checks, converts and packs each claimed tensor, and lets go of the file's pages behind it."""
     total, done = sum(claim.stored.nbytes for claim in claims), 0
+    memory = memory_bytes()
     if repack is None:
-        repack = sum(claim.nbytes for claim in claims) <= _LARGEST_PACKED_SHARE * memory_bytes()
+        leaves_room = sum(claim.nbytes for claim in claims) <= _LARGEST_PACKED_SHARE * memory
+        repack = leaves_room and _peak_bytes(claims, repack=True) <= memory
+    _require_memory(claims, repack, memory)
     _report(progress, done, total)
     for claim in claims:
         _load(claim, backend, repack, check)
         done += claim.stored.nbytes
         _report(progress, done, total)
+
+
+def _require_memory(claims: Collection[Claim], repack: bool, memory: int) -> None:
+    """The system grants more memory than it has, and kills the process that goes on to use it."""
+    if (needed := _peak_bytes(claims, repack)) <= memory:
+        return
+    advice = "a GGUF file can run where it lies, with mmap=True and without quantize"
+    if repack and _peak_bytes(claims, repack=False) <= memory:
+        advice = "with repack=False they can stay in the file"
+    largest = max(claims, key=lambda claim: sum(_copies(claim, repack))).stored.name
+    raise OutOfMemoryError(
+        f"weights such as {largest!r} have to be copied, which takes {needed:,} bytes, "
+        f"and the process may use {memory:,}; {advice}"
+    )
+
+
+def _peak_bytes(claims: Collection[Claim], repack: bool) -> int:
+    """Each tensor's last copy is kept, and the others go before the next tensor is read."""
+    held = peak = 0
+    for copies in filter(None, (_copies(claim, repack) for claim in claims)):
+        peak, held = max(peak, held + sum(copies)), held + copies[-1]
+    return peak
+
+
+def _copies(claim: Claim, repack: bool) -> list[int]:
+    """The sizes of those that `_load` makes, in order."""
+    steps = [
+        (not claim.stored.is_mapped, claim.stored.nbytes),
+        (claim.type != claim.stored.type, claim.nbytes),
+        ((claim.is_multiplied and repack) or claim.is_floats, claim.nbytes),
+    ]
+    return [size for is_taken, size in steps if is_taken]
 
 
 def _load(claim: Claim, backend: Backend, repack: bool, check: bool) -> None:

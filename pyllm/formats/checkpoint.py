@@ -14,6 +14,16 @@ from pyllm.formats.metadata import Metadata
 from pyllm.formats.tensor_types import BF16, F16, F32, TensorType
 
 
+@dataclass(frozen=True)
+class Mapped:
+    """A tensor's `load` that gives a view of its file. A rule that changes the bytes puts another in its place."""
+
+    view: Callable[[], NDArray[np.uint8]]
+
+    def __call__(self) -> NDArray[np.uint8]:
+        return self.view()
+
+
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
     """A tensor whose bytes stay on disk until `read` is called. Its shape is in NumPy order."""
@@ -35,6 +45,11 @@ class StoredTensor:
     def nbytes(self) -> int:
         """The size of the stored data."""
         return math.prod(self.shape[:-1]) * self.type.row_bytes(self.shape[-1])
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether `read` is known to take no memory but pages of the file, which the system can drop."""
+        return isinstance(self.load, Mapped)
 
     def read(self) -> NDArray[np.uint8]:
         """The bytes, C-contiguous and shaped `shape[:-1] + (row_bytes,)`.

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm.errors import ModelFileError, OutOfMemoryError
-from pyllm.formats.checkpoint import StoredTensor
+from pyllm.formats.checkpoint import Mapped, StoredTensor
 from pyllm.formats.files import opened, quoted
 from pyllm.formats.tensor_types import TensorType
 
@@ -63,8 +63,10 @@ class TensorFile:
             if shape[-1] % element.block_size or math.prod(filter(None, shape)) >= 2**59:
                 raise self.error(f"tensor {name!r} has the shape {shape}, which {element} cannot have")
             start, size = data_start + offset, math.prod(shape[:-1]) * element.row_bytes(shape[-1])
-            load, release = partial(self._read, start, size, element), partial(self._release, start, size)
-            tensors[name] = StoredTensor(name, element, shape, load, release)
+            # Nothing obliges a safetensors file to align its elements, and the core needs them aligned.
+            mapped = self._mapped and size > 0 and start % math.gcd(element.block_bytes, 8) == 0
+            load, release = partial(self._read, start, size, mapped), partial(self._release, start, size)
+            tensors[name] = StoredTensor(name, element, shape, Mapped(load) if mapped else load, release)
             if size:
                 spans.append((start, start + size, name))
         end, previous = 0, ""
@@ -76,14 +78,13 @@ class TensorFile:
             raise self.cut_short("its tensor data", end)
         return tensors
 
-    def _read(self, start: int, size: int, element: TensorType) -> NDArray[np.uint8]:
+    def _read(self, start: int, size: int, mapped: bool) -> NDArray[np.uint8]:
         with opened(self.path) as file:
             # Touching a mapping beyond the end of a file that has shrunk would kill the process.
             status = os.fstat(file.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.size, self._status.st_mtime_ns):
                 raise ModelFileError(f"{quoted(self.path)} has changed since it was opened")
-            # Nothing obliges a safetensors file to align its elements, and the core needs them aligned.
-            if self._mapped and size and start % math.gcd(element.block_bytes, 8) == 0:
+            if mapped:
                 return np.frombuffer(self._map(file), np.uint8, size, start)
             data = np.empty(size, np.uint8)
             file.seek(start)

@@ -1,3 +1,5 @@
+import warnings
+
 import gguf
 import numpy as np
 import pytest
@@ -5,10 +7,10 @@ from numpy.testing import assert_array_equal
 
 import pyllm
 from pyllm.engine import loader
-from pyllm.errors import ArgumentError, CancelledError, ModelFileError, ModelWarning, UnsupportedError
+from pyllm.errors import ArgumentError, CancelledError, ModelFileError, ModelWarning, OutOfMemoryError, UnsupportedError
 from tests.support.forward import random_ids
 from tests.support.models import write_file
-from tests.support.vocabulary import VOCAB_SIZE, bpe_metadata, write_vocabulary_gguf
+from tests.support.vocabulary import CONTROL, VOCAB_SIZE, bpe_metadata, write_vocabulary_gguf
 
 
 def logits(model):
@@ -72,14 +74,32 @@ def test_without_mmap_the_file_is_not_needed(write, model):
 
 
 @pytest.mark.parametrize(
-    ("repack", "memory", "in_place"), [(False, 2**40, True), (None, 2**40, False), (None, 1, True), (True, 1, False)]
+    ("repack", "memory", "in_place"), [(False, 9, True), (None, 9, False), (None, 1, True), (True, 1, False)]
 )
 def test_only_weights_that_are_not_repacked_follow_the_file(write, monkeypatch, repack, memory, in_place):
-    monkeypatch.setattr(loader, "memory_bytes", lambda: memory)
     path = write()
+    monkeypatch.setattr(loader, "memory_bytes", lambda: memory * path.stat().st_size)
     model = pyllm.load(path, repack=repack)
     next(tensor for tensor in gguf.GGUFReader(path, "r+").tensors if tensor.name == "output.weight").data[:] = 0
     assert (not logits(model).any()) == in_place
+
+
+@pytest.mark.parametrize("options", [{"repack": True}, {"mmap": False}, {"quantize": "q8_0", "repack": False}], ids=str)
+def test_copies_that_cannot_fit_are_refused_before_any_is_made(path, monkeypatch, options):
+    monkeypatch.setattr(loader, "memory_bytes", lambda: path.stat().st_size // 5)
+    pyllm.load(path)
+    with pytest.raises(OutOfMemoryError, match="repack=False" if options.get("repack") else "mmap=True"):
+        pyllm.load(path, progress=lambda *_: pytest.fail("it began to load"), **options)
+
+
+@pytest.mark.parametrize("name", ["llama-mixtral", "gpt-oss"])
+def test_experts_that_are_rearranged_cannot_stay_in_the_file(test_data, monkeypatch, name):
+    path = test_data / f"fixtures/{name}.gguf"
+    experts = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if "_exps.weight" in tensor.name)
+    monkeypatch.setattr(loader, "memory_bytes", lambda: experts)
+    pyllm.load(path, repack=False)
+    with pytest.raises(OutOfMemoryError, match="GGUF file"):
+        pyllm.load(path.with_suffix(".hf"), repack=False)
 
 
 def test_a_split_model(write, model):
@@ -113,6 +133,18 @@ def test_experts_stored_one_by_one_give_the_same_bits(write, options):
     del tensors["blk.1.ffn_up.2.weight"]
     with pytest.raises(ModelFileError, match=r"lacks the tensor 'blk\.1\.ffn_up\.2\.weight'"):
         pyllm.load(write(experts=4, types="Q8_0", tensors=tensors), **options)
+
+
+def test_only_a_placeholder_for_images_may_lie_beyond_the_model(write):
+    def with_last(token):
+        keys = {"tokens": token, "token_type": CONTROL}
+        more = {f"tokenizer.ggml.{key}": [*bpe_metadata()[f"tokenizer.ggml.{key}"], keys[key]] for key in keys}
+        return write(metadata=more)
+
+    with warnings.catch_warnings(action="error"):
+        assert pyllm.load(with_last("<image_soft_token>")).tokenizer.vocab_size == VOCAB_SIZE + 1
+    with pytest.warns(ModelWarning, match=f"tokenizer has {VOCAB_SIZE + 1} tokens"):
+        pyllm.load(with_last("<other>"))
 
 
 def test_quantize_refuses_to_round_twice_and_says_what_it_leaves(write):
