@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm._graph import Backend, supports_type
-from pyllm.errors import ModelFileError, UnsupportedError
+from pyllm.errors import ModelFileError, ModelWarning, UnsupportedError
 from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.files import quoted
 from pyllm.formats.gguf import open_gguf
@@ -81,6 +82,11 @@ def _read_peft(path: Path, base: BaseModel) -> dict[Site, LowRank]:
                 f"{quoted(path)} was made for another base model, or with a changed vocabulary: "
                 f"its {copy.name!r} of {list(copy.shape)} is not this model's {name!r}"
             )
+    if skipped := sorted(folder.skipped):
+        modules = repr(skipped[0]) + (f" and {len(skipped) - 1} more" if skipped[1:] else "")
+        if not changes:
+            raise UnsupportedError(f"{quoted(path)} changes only parts that are not run: {modules}")
+        warnings.warn(f"{quoted(path)} also changes parts that are not run: {modules}", ModelWarning, stacklevel=5)
     return changes
 
 
@@ -153,6 +159,13 @@ def _fitted(site: Site, change: LowRank, base: BaseModel, path: Path) -> dict[Si
         return {site: change}
 
     prefix, dot, stem = site.name.rpartition(".")
+    keys, values = (Site(f"{prefix}.attn_{part}_b") for part in "kv")
+    if stem == "attn_kv_b" and keys in base.sites:
+        # Each head has rows for its key, then for its value. The model holds them apart, and the first transposed.
+        (heads, rank, key_size), value_size = base.sites[keys], base.sites[values][1]
+        expect((heads * (key_size + value_size), rank))
+        by_head = change.parted(heads)
+        return {keys: by_head.taken(1, slice(key_size)).transposed(), values: by_head.taken(1, slice(key_size, None))}
     for merged, (parts, rows_of) in _MERGED.items():
         whole, members = (site._replace(name=prefix + dot + merged), [Site(prefix + dot + part) for part in parts])
         if stem in parts and whole in base.sites:

@@ -65,6 +65,11 @@ class LowRank:
         left = self.left[selection] if axis <= rows_axis else self.left
         return replace(self, left=left, right=self.right if axis == rows_axis else self.right[selection])
 
+    def parted(self, count: int) -> LowRank:
+        """A matrix as a stack of `count`, each with its share of the rows."""
+        left = self.left.reshape(count, -1, len(self.right))
+        return replace(self, left=left, right=np.broadcast_to(self.right, (count, *self.right.shape)))
+
     def padded(self, before: int, after: int) -> LowRank:
         """With rows of zeros around its own."""
         return replace(self, left=np.pad(self.left, [*[(0, 0)] * (self.left.ndim - 2), (before, after), (0, 0)]))

@@ -43,6 +43,8 @@ class PeftFolder:
             raise ModelFileError(f"{self._where} is not an adapter: it has no {path.name}")
         self._given = read_json(path)
         self._config = typed(self._given, path)
+        self.skipped: set[str] = set()
+        """The adapted modules that belong to a part which is not run, such as a vision tower."""
         self._refuse_variants()
         if not weights.exists() and weights.with_suffix(".bin").exists():
             raise UnsupportedError(
@@ -54,7 +56,11 @@ class PeftFolder:
         """The library saves the base model's embedding and output matrix whole, if either is adapted."""
         self._pairs: dict[tuple[str, bool], dict[str, StoredTensor]] = defaultdict(dict)
         for name, tensor in read_safetensors([weights], mmap=False).items():
-            if match := _FACTOR.fullmatch(name.removeprefix(_PREFIX)):
+            match = _FACTOR.fullmatch(name.removeprefix(_PREFIX))
+            module = match["module"] if match else name.removeprefix(_PREFIX).rpartition(".")[0]
+            if table.drops(f"{module}.weight"):
+                self.skipped.add(module)
+            elif match:
                 pair = self._pairs[match["module"], bool(match["lookup"])]
                 if pair.setdefault(match["letter"], tensor) is not tensor:
                     raise ModelFileError(f"{self._where} holds several adapters for {match['module']!r}")
@@ -86,7 +92,10 @@ class PeftFolder:
                 f"{self._where} sets 'init_lora_weights' to {start!r}, which changes the base model's weights too; "
                 "convert it to a plain LoRA first"
             )
-        for key, value in self._given.items():
+        saved = [
+            name for name in self._config.strings("modules_to_save", []) if not self._table.drops(f"{name}.weight")
+        ]
+        for key, value in (self._given | {"modules_to_save": saved}).items():
             if value and _VARIANT.fullmatch(key) and key not in _HARMLESS:
                 raise UnsupportedError(f"{self._where} sets {key!r}, which is not supported")
 
@@ -123,14 +132,15 @@ class PeftFolder:
             raise UnsupportedError(f"the factors of {module!r} in {self._where} fit several 'target_parameters'")
         if readings:
             return readings[0]
-        unknown = f"it changes {module!r}, and the {self._table.architecture} model has no such layer"
-        raise (
-            errors[0]
-            if errors
-            else ModelFileError(
-                f"{self._where} was made for another base model, or for a part that is not run: {unknown}"
+        if errors:
+            raise errors[0]
+        if not self._table.lists(f"{module}.weight"):
+            raise ModelFileError(
+                f"{self._where} was made for another base model: "
+                f"it changes {module!r}, and the {self._table.architecture} model has no such layer"
             )
-        )
+        self.skipped.add(module)  # Its rule drops it for this model, as with the pooler of a BERT that only embeds.
+        return {}
 
     def _parameters(self, module: str) -> dict[str, str]:
         """Those that an adapter of a module may be for, each with its name in the patterns of the configuration."""

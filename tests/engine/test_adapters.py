@@ -9,11 +9,13 @@ import weakref
 import gguf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import pyllm
 from pyllm.engine.program import Program
 from pyllm.errors import ArgumentError, ModelFileError, StateError, UnsupportedError
 from tests.support.adapters import factors_for, merged, random_factors, write_adapter
+from tests.support.checkpoints import copy_folder, edit_folder
 from tests.support.forward import expected_logits, random_ids, relative_error
 
 IDS = random_ids(20)
@@ -89,6 +91,18 @@ def test_several_adapters_on_every_matrix_equal_merged_weights(write, adapter_fi
         expected = expected_logits(write(**options, tensors=merged(path, *parts)), IDS)
         assert relative_error(logits(model, lora), expected) < 2e-5
         assert relative_error(logits(model), expected) > 0.02
+
+
+@pytest.mark.parametrize("name", ["deepseek2-lite", "deepseek2-v3"])
+def test_latent_attention_takes_an_adapter_of_its_whole_expansion(test_data, tmp_path, adapter_file, name):
+    folder = copy_folder(test_data / f"fixtures/{name}.hf", tmp_path / "merged")
+    stored = "model.layers.1.self_attn.kv_b_proj.weight"
+    factors = random_factors({"blk.1.attn_kv_b": load_file(folder / "model.safetensors")[stored].shape}, rank=2)
+    edit_folder(folder, tensors=lambda old: old | {stored: old[stored] + 3 * np.matmul(*factors["blk.1.attn_kv_b"])})
+    model, ids = pyllm.load(test_data / f"fixtures/{name}.gguf", threads=1), random_ids(20, 64)
+    expected = logits(pyllm.load(folder, threads=1), ids=ids)
+    assert relative_error(logits(model, model.load_lora(adapter_file(factors, "deepseek2"), 3), ids), expected) < 2e-5
+    assert relative_error(logits(model, ids=ids), expected) > 0.002
 
 
 @pytest.mark.parametrize("alpha", [0.0, None])

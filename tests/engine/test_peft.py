@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pyllm
-from pyllm.errors import ModelFileError, UnsupportedError
+from pyllm.errors import ModelFileError, ModelWarning, UnsupportedError
 from pyllm.formats.safetensors import read_safetensors
 from tests.support.adapters import matrices, merged, random_factors
 from tests.support.forward import expected_logits, random_ids, relative_error
@@ -102,6 +102,19 @@ def test_an_encoder_and_its_decoder_match_peft(transformers, peft, tmp_path):
     assert results[0] == results[2] != results[1]
 
 
+def test_embeddings_match_peft(transformers, peft, tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    theirs = adapt(peft, transformers.BertModel(transformers.BertConfig(**SIZES)), tmp_path)
+    expected = theirs(torch.tensor([IDS])).last_hidden_state[0].mean(0).numpy()
+    model = pyllm.load(tmp_path / "base", threads=1)
+    with pytest.warns(ModelWarning, match="not run: 'pooler.dense'"):
+        adapter = model.load_lora(tmp_path / "adapter")
+    assert relative_error(model.embed(IDS, False, lora=adapter), expected) < 2e-5
+    assert relative_error(model.embed(IDS, False), expected) > 0.01
+
+
 def read_tensors(path):
     return {name: tensor.to_float32().copy() for name, tensor in read_safetensors([path]).items()}
 
@@ -175,6 +188,17 @@ A, B = QUERY
 EMBEDDING = "base_model.model.model.embed_tokens.base_layer.weight"
 
 
+def test_parts_that_are_not_run_are_passed_over_with_a_warning(model, tmp_path):
+    tower = pair("vision_tower.patches", ones(8, 4, 1, 1), ones(4, 3, 2, 2)) | pair("visual.fc", ones(8, 4), ones(4, 8))
+    tower["base_model.model.model.multi_modal_projector.linear.bias"] = ones(8)
+    folder = write_folder(tmp_path / "both", QUERY | tower, modules_to_save=["multi_modal_projector"])
+    with pytest.warns(ModelWarning, match="not run: 'model.multi_modal_projector.linear' and 2 more") as caught:
+        adapter = model.load_lora(folder)
+    assert [warning.filename for warning in caught] == [__file__]
+    alone = model.load_lora(write_folder(tmp_path / "text", QUERY))
+    np.testing.assert_array_equal(logits(model, adapter), logits(model, alone))
+
+
 def test_a_saved_embedding_has_to_be_the_models_own(path, tmp_path):
     model, table = pyllm.load(path, quantize="q4_0", threads=1), matrices(path)["token_embd"]
     model.load_lora(write_folder(tmp_path / "same", QUERY | {EMBEDDING: table}))
@@ -214,7 +238,7 @@ def test_variants_are_refused_by_name(model, tmp_path, config):
         ({B: ones(40, 4)}, {}, "another base model: tensor 'model.layers.0.self_attn.q_proj.weight' is F32 (40, 64)"),
         (pair("layers.2.mlp.up_proj", ones(96, 4), ones(4, 64)), {}, "'blk.2.ffn_up', and the model has no such"),
         (pair("layers.0.attn.c_attn", ones(96, 4), ones(4, 64)), {}, "'model.layers.0.attn.c_attn', and the llama"),
-        (pair("vision_tower.fc", ones(96, 4), ones(4, 64)), {}, "'model.vision_tower.fc'"),
+        (pair("vision_tower.fc", ones(9, 4), ones(4, 6)) | {A: None, B: None}, {}, "not run: 'model.vision_tower.fc'"),
         (pair("layers.0.block_sparse_moe.experts.1.w1", ones(96, 4), ones(4, 64)), {}, "expert 1 of"),
         ({B: None}, {}, "lacks the factor B of 'model.layers.0.self_attn.q_proj'"),
         ({A: None, B: None}, {}, "no LoRA tensors"),
