@@ -16,7 +16,7 @@ from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings, given
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import Checkpoint, Metadata, StoredTensor
-from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
+from pyllm.formats.safetensors import INDEX_NAME, is_parallel, read_safetensors, weight_names
 
 # The tokens in a page of the cache, which are fewer than in the sliding windows in use.
 _PAGE = 64
@@ -70,7 +70,9 @@ def _foreign_folder(folder: Path) -> Checkpoint:
     keys = {f"{kind}.{key}": value for key, value in config.items() if isinstance(value, int | float | str)}
     names = weight_names([path.name for path in folder.iterdir()], lambda: folder / INDEX_NAME, repr(str(folder)))
     paths = [folder / name for name in names]
-    tensors = read_safetensors(paths)
+    # Only a family's table knows along which axis a tensor was cut, but any axis gives the same totals.
+    axis = 0 if any(map(is_parallel, names)) else None
+    tensors = read_safetensors(paths, split_axis=lambda _: axis)
     metadata = Metadata({"general.architecture": kind, **keys})
     return Checkpoint(folder, "safetensors", metadata, tensors, sum(path.stat().st_size for path in paths))
 

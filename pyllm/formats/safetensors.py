@@ -30,7 +30,12 @@ _TYPES = {name: TensorType.named(name) for name in _NAMES} | {"U8": U8}
 
 def has_weights(names: Collection[str]) -> bool:
     """Whether a folder with these files has safetensors weights."""
-    return SINGLE_NAME in names or INDEX_NAME in names or any(map(_PARALLEL_NAME.fullmatch, names))
+    return SINGLE_NAME in names or INDEX_NAME in names or any(map(is_parallel, names))
+
+
+def is_parallel(name: str) -> bool:
+    """Whether a file of this name is one of a folder that was split for tensor parallelism."""
+    return _PARALLEL_NAME.fullmatch(name) is not None
 
 
 def weight_names(names: Collection[str], index: Callable[[], Path], where: str) -> list[str]:

@@ -52,6 +52,14 @@ def test_an_unsupported_folder(cli, tmp_path):
     assert "'novel' is not supported" in report["problem"]
 
 
+def test_an_unsupported_folder_that_is_split_among_devices(cli, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "novel"}')
+    for file, name in [("0-TP-common", "norm"), ("1-TP-000", "matrix"), ("1-TP-001", "matrix")]:
+        save_file({name: np.zeros((4, 8), np.float16)}, tmp_path / f"pytorch_model-0000{file}.safetensors")
+    report = json.loads(cli("info", tmp_path, "--json").out)
+    assert (report["tensors"], report["parameters"], report["weight_bytes"]) == (2, 96, 192)
+
+
 def test_a_vocabulary_alone(cli, tmp_path):
     result = cli("info", write_vocabulary_gguf(tmp_path / "vocabulary.gguf", bpe_metadata()))
     assert f"{VOCAB_SIZE} tokens" in result.out
