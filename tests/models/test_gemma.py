@@ -7,8 +7,9 @@ import pytest
 
 import pyllm
 from pyllm.errors import ModelFileError
+from tests.support.checkpoints import save_random, torch_logits, torch_model
 from tests.support.forward import random_ids, relative_error
-from tests.support.variants import SIZES, Contents, all_logits, edit_config, save_random, torch_logits
+from tests.support.variants import SIZES, Contents, all_logits, edit_config
 
 IDS = random_ids(40, 96)
 FIXTURES = ["gemma2", "gemma3", "gemma4", "gemma4-moe"]
@@ -17,16 +18,6 @@ GEMMA3 = SIZES | {"num_hidden_layers": 7, "sliding_window": 6, "query_pre_attn_s
 GEMMA4 = SIZES | {"sliding_window": 6, "global_head_dim": 32, "num_hidden_layers": 7}
 LAYER_INPUTS = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 96}
 EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 3, "moe_intermediate_size": 16}
-
-
-def original(transformers, folder, factory="AutoModelForCausalLM"):
-    # The other implementations of attention leave out the softcap.
-    return getattr(transformers, factory).from_pretrained(folder, attn_implementation="eager").requires_grad_(False)
-
-
-def random_model(transformers, folder, model_type, settings):
-    config = transformers.AutoConfig.for_model(model_type, **settings)
-    return save_random(transformers.AutoModelForCausalLM, config, folder)
 
 
 @pytest.mark.parametrize("suffix", ["gguf", "hf"])
@@ -40,7 +31,7 @@ def test_fixtures_match_llama_cpp(test_data, name, suffix):
 @pytest.mark.parametrize("name", FIXTURES)
 def test_fixtures_match_transformers(test_data, transformers, name):
     ids = np.load(test_data / f"fixtures/{name}.npz")["tokens"]
-    expected = torch_logits(original(transformers, test_data / f"fixtures/{name}.hf"), ids)
+    expected = torch_logits(transformers, test_data / f"fixtures/{name}.hf", ids)
     for suffix in ("gguf", "hf"):
         assert relative_error(all_logits(test_data / f"fixtures/{name}.{suffix}", ids), expected) < 2e-5
 
@@ -51,7 +42,7 @@ def test_embedding_gemma_sees_half_a_window_each_way(test_data, transformers, tm
 
     folder = shutil.copytree(test_data / "fixtures/gemma-embedding.hf", tmp_path / "hf", copy_function=shutil.copyfile)
     edit_config(folder, sliding_window=window)
-    expected = original(transformers, folder, "AutoModel")(torch.tensor([IDS])).last_hidden_state[0].numpy()
+    expected = torch_model(transformers, folder, "AutoModel")(torch.tensor([IDS])).last_hidden_state[0].numpy()
     with pyllm.load(folder if suffix == "hf" else test_data / "fixtures/gemma-embedding.gguf", kv_type="f32") as model:
         assert relative_error(model.trace(IDS, "output_norm")["output_norm"], expected) < 2e-5
         with pytest.raises(pyllm.Error, match="embed"):
@@ -62,7 +53,8 @@ def test_gemma_2_without_a_window_key_at_8192_tokens(transformers, tmp_path):
     import torch
 
     sizes = SIZES | {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 8192}
-    model = random_model(transformers, tmp_path, "gemma2", sizes | {"query_pre_attn_scalar": 16})
+    save_random(transformers, tmp_path, "gemma2", **sizes, query_pre_attn_scalar=16)
+    model = torch_model(transformers, tmp_path)
     ids, cache = random_ids(8192, 96), transformers.DynamicCache(config=model.config)
     expected = np.concatenate([model(part, cache=cache).logits[0] for part in torch.tensor([ids]).split(512, 1)])
 
@@ -87,7 +79,7 @@ def test_gemma_2_without_a_window_key_at_8192_tokens(transformers, tmp_path):
     ],
 )
 def test_other_settings(transformers, tmp_path, model_type, settings):
-    expected = torch_logits(random_model(transformers, tmp_path, model_type, settings), IDS)
+    expected = save_random(transformers, tmp_path, model_type, ids=IDS, **settings)
     assert relative_error(all_logits(tmp_path, IDS), expected) < 2e-5
 
 
@@ -101,7 +93,7 @@ def test_other_settings(transformers, tmp_path, model_type, settings):
     ],
 )
 def test_published_spellings_and_defaults(transformers, tmp_path, model_type, settings):
-    expected = torch_logits(random_model(transformers, tmp_path, model_type, settings), IDS)
+    expected = save_random(transformers, tmp_path, model_type, ids=IDS, **settings)
     (tmp_path / "config.json").write_text("{}")
     edit_config(tmp_path, model_type=model_type, **settings)
     assert relative_error(all_logits(tmp_path, IDS), expected) < 2e-5
@@ -123,7 +115,7 @@ def test_published_spellings_and_defaults(transformers, tmp_path, model_type, se
     ],
 )
 def test_what_a_gguf_file_leaves_out(transformers, tmp_path, model_type, settings, lost):
-    expected = torch_logits(random_model(transformers, tmp_path, model_type, settings), IDS)
+    expected = save_random(transformers, tmp_path, model_type, ids=IDS, **settings)
     contents = Contents.converted(tmp_path, "attention.scale", "attention.sliding_window_pattern", *lost)
     assert relative_error(all_logits(contents.write(tmp_path), IDS), expected) < 2e-5
 
@@ -132,8 +124,8 @@ def test_what_a_gguf_file_leaves_out(transformers, tmp_path, model_type, setting
 def test_a_multimodal_checkpoint_gives_its_text_model(transformers, tmp_path, model_type, text):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"num_key_value_heads": 2, "head_dim": 4, "image_size": 32, "patch_size": 2}
-    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
-    expected = torch_logits(save_random(transformers.AutoModelForImageTextToText, config, tmp_path), IDS)
+    settings = {"text_config": text, "vision_config": vision}
+    expected = save_random(transformers, tmp_path, model_type, "AutoModelForImageTextToText", ids=IDS, **settings)
     assert relative_error(all_logits(tmp_path, IDS), expected) < 2e-5
 
 
@@ -142,7 +134,7 @@ def test_given_embeddings_are_not_scaled(test_data, transformers, name):
     """Gemma 4's embeddings for each layer are then those of the padding token, as for the patches of an image."""
     import torch
 
-    model = original(transformers, test_data / f"fixtures/{name}.hf")
+    model = torch_model(transformers, test_data / f"fixtures/{name}.hf")
     given = torch.randn(1, 9, 64, generator=torch.manual_seed(0))
     more = {"per_layer_inputs": model.model.get_per_layer_inputs(torch.zeros(1, 9).long())} if name == "gemma4" else {}
     expected = model(inputs_embeds=given, **more).logits[0].numpy()

@@ -53,7 +53,6 @@ def test_given_embeddings_get_positions_too(tiny):
     assert error(folder, expected, load_file(folder / "model.safetensors")["transformer.wte.weight"][IDS]) < 2e-5
 
 
-@pytest.mark.filterwarnings("ignore:n_ctx=49 is more than")
 def test_there_are_no_positions_beyond_the_table(tiny, tmp_path):
     _, path, _ = tiny
     with pytest.raises(ArgumentError, match=r"n_ctx=49 .* 48 positions"):

@@ -6,8 +6,9 @@ import pytest
 
 import pyllm
 from pyllm.errors import UnsupportedError
+from tests.support.checkpoints import save_random, torch_model
 from tests.support.forward import random_ids, relative_error
-from tests.support.variants import SIZES, Contents, all_logits, edit_config, save_random, torch_logits
+from tests.support.variants import SIZES, Contents, all_logits, edit_config
 
 IDS = random_ids(70, 96)
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 12}
@@ -16,8 +17,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
 
 
 def saved_logits(transformers, folder, model_type, **settings):
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | settings)
-    return torch_logits(save_random(transformers.AutoModelForCausalLM, config, folder), IDS)
+    return save_random(transformers, folder, model_type, ids=IDS, **SIZES | settings)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,8 @@ def test_gguf_gives_yarns_magnitude_by_the_log_multiplier(transformers, tmp_path
 )
 def test_a_multimodal_checkpoint_gives_its_text_model(transformers, tmp_path, text, tied):
     text = SIZES | text | ({"rope_parameters": YARN} if text["model_type"] == "ministral3" else {})
-    config = transformers.Mistral3Config(text_config=text, vision_config=VISION, tie_word_embeddings=tied)
-    expected = torch_logits(save_random(transformers.AutoModelForImageTextToText, config, tmp_path), IDS)
+    settings = {"text_config": text, "vision_config": VISION, "tie_word_embeddings": tied}
+    expected = save_random(transformers, tmp_path, "mistral3", "AutoModelForImageTextToText", ids=IDS, **settings)
     assert relative_error(all_logits(tmp_path, IDS), expected) < 2e-5
 
     edit_config(tmp_path, text_config=text | {"model_type": "mistral4"})
@@ -76,16 +76,15 @@ def test_q8_0_costs_what_its_rounding_costs_in_transformers(transformers, tmp_pa
         kind = gguf.GGMLQuantizationType.Q8_0
         return torch.tensor(gguf.dequantize(gguf.quantize(values.numpy(), kind), kind))
 
-    config = transformers.Ministral3Config(rope_parameters=YARN, **SIZES)
-    model = save_random(transformers.AutoModelForCausalLM, config, tmp_path)
-    exact = torch_logits(model, IDS)
+    exact = saved_logits(transformers, tmp_path, "ministral3", rope_parameters=YARN)
+    model = torch_model(transformers, tmp_path)
     for module in model.modules():
         if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
             module.weight.copy_(rounded(module.weight))
         if isinstance(module, torch.nn.Linear):
             module.register_forward_pre_hook(lambda _, inputs: rounded(*inputs))
     logits = pyllm.load(tmp_path, "q8_0", threads=1).context().decode(IDS, logits="all")
-    assert np.std(logits - exact) < 1.5 * np.std(torch_logits(model, IDS) - exact)
+    assert np.std(logits - exact) < 1.5 * np.std(model(torch.tensor([IDS])).logits[0].numpy() - exact)
 
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])

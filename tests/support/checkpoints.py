@@ -30,25 +30,30 @@ def fixture_error(test_data, name, source):
     return error(source, expected["logits"], expected["tokens"], n_ctx=256)
 
 
+def torch_model(transformers, folder, kind="AutoModelForCausalLM"):
+    # The other implementations of attention leave out softcaps.
+    model = getattr(transformers, kind).from_pretrained(folder, dtype="float32", attn_implementation="eager")
+    return model.requires_grad_(False)
+
+
 def torch_logits(transformers, folder, ids=IDS, kind="AutoModelForCausalLM"):
     import torch
 
-    model = getattr(transformers, kind).from_pretrained(folder, dtype="float32", attn_implementation="eager")
-    with torch.no_grad():
-        return model(torch.tensor([list(ids)])).logits[0].numpy()
+    return torch_model(transformers, folder, kind)(torch.tensor([list(ids)])).logits[0].numpy()
 
 
-def save_random(transformers, folder, model_type, kind="AutoModelForCausalLM", fused=False, **settings):
+def save_random(transformers, folder, model_type, kind="AutoModelForCausalLM", fused=False, ids=IDS, **settings):
     """Save a model whose norms and biases are random too, and return its logits."""
     import torch
 
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_config(transformers.AutoConfig.for_model(model_type, **settings))
     for name, tensor in model.state_dict().items():
-        is_scale = tensor.ndim == 1 and name.endswith(".weight")
-        tensor.normal_(float(is_scale), 0.15)
+        # A scale stays near its start, which is 0 in the norms that add 1 to it.
+        is_scale = tensor.ndim == 1 and name.endswith((".weight", "scale", "scalar"))
+        tensor.normal_(float(tensor.mean()) if is_scale else 0, 0.15)
     model.save_pretrained(folder, save_original_format=not fused)
-    return torch_logits(transformers, folder, kind=kind)
+    return torch_logits(transformers, folder, ids, kind)
 
 
 def edit_folder(folder, settings=None, tensors=dict):

@@ -1,4 +1,4 @@
-"""Variants of models, as tests of single families need them: edited GGUF files, and tiny ones from transformers."""
+"""Variants of models, as tests of single families need them: edited GGUF files and settings."""
 
 import json
 from dataclasses import dataclass, replace
@@ -83,24 +83,3 @@ def edit_config(folder, **settings):
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
-
-
-def save_random(factory, config, folder):
-    """Saves and returns a model of one of transformers' Auto classes, whose norms and scales are random too."""
-    import torch
-
-    torch.manual_seed(0)
-    model = factory.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
-    for tensor in model.state_dict().values():
-        if tensor.ndim > 1:
-            tensor.normal_(0, tensor.shape[-1] ** -0.5)
-        elif tensor.ndim == 1:
-            tensor.add_(0.2 * torch.randn_like(tensor))
-    model.save_pretrained(folder)
-    return model
-
-
-def torch_logits(model, ids):
-    import torch
-
-    return model(input_ids=torch.tensor(np.array([ids]))).logits[0].numpy()
