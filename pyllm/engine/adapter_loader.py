@@ -33,7 +33,7 @@ def _complete_keys(config: Config) -> Metadata:
     defaults = {}
     with contextlib.suppress(ModelFileError):  # Not every model has attention.
         defaults = {
-            "attention.head_count_kv": config.kv_heads[0],
+            "attention.head_count_kv": config.kv_heads.first,
             "attention.key_length": config.key_size,
             "attention.value_length": config.value_size,
             "attention.value_length_mla": config.value_size,

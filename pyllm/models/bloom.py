@@ -13,7 +13,7 @@ BLOOM = HuggingFaceTable(
     model_types={"bloom": {}},
     defaults={"vocab_size": 250880, "seq_length": 2048, "hidden_size": 64, "n_layer": 2, "n_head": 8}
     | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
-    requires={"apply_residual_connection_post_layernorm": [False]},
+    requires={"apply_residual_connection_post_layernorm": [False], "is_causal": [True]},
     keys={
         "vocab_size": integer("vocab_size"),
         "context_length": integer("seq_length"),

@@ -121,7 +121,7 @@ class Gemma3(Gemma):
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         self.has_output = self.causal = config.keys.flag("attention.causal", self.causal)
         self.rope = nn.Rope(config, weights, interleaved=False)
-        self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=10000)
+        self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=10000, scaled=False)
         self.windows = config.windows(period=6)
         self.scale = _scale(config, layers_of_27b=62)
         super().__init__(config, weights)

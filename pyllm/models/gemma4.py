@@ -171,7 +171,12 @@ class Gemma4(Gemma):
         self.windows = config.windows(config.count("attention.sliding_window"), period=6)
         self.rope = nn.Rope(config, weights, interleaved=False)
         self.sliding_rope = nn.Rope(
-            config, weights, interleaved=False, head_size=_head_size(config, sliding=True), sliding_base=10000
+            config,
+            weights,
+            interleaved=False,
+            head_size=_head_size(config, sliding=True),
+            sliding_base=10000,
+            scaled=False,
         )
         self.first_shared = config.layers - config.count("attention.shared_kv_layers", 0, least=0, most=config.layers)
         if not set(self.windows) <= set(self.windows[: self.first_shared]):

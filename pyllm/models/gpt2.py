@@ -12,7 +12,7 @@ GPT2 = HuggingFaceTable(
     model_types={"gpt2": {}},
     defaults={"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12}
     | {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
-    requires={"add_cross_attention": [False]},
+    requires={"add_cross_attention": [False], "is_causal": [True]},
     keys={
         "vocab_size": integer("vocab_size"),
         "context_length": integer("max_position_embeddings", "n_positions"),

@@ -8,6 +8,24 @@ _LARGEST_COUNT = 2**31 - 1
 _LARGEST_HEAD = 1 << 16  # RoPE's frequencies are computed before any tensor can contradict a damaged size.
 
 
+class PerLayer:
+    """A size for each layer. Files give 0 for a layer that has no such part, so that is an error only if it is used."""
+
+    def __init__(self, keys: Metadata, key: str, layers: int, default: list[int] | None = None) -> None:
+        self._keys, self._key = keys, key
+        values = keys.per_layer(key, layers, default)
+        if values is None or min(values) < 0 or not any(values):
+            raise keys.invalid(key, "positive")
+        self.values = values
+        self.first = next(filter(None, values))
+        """That of the first layer that has one."""
+
+    def __getitem__(self, layer: int) -> int:
+        if not self.values[layer]:
+            raise self._keys.invalid(self._key, f"positive for layer {layer}")
+        return self.values[layer]
+
+
 class Config:
     """The common hyperparameters, each checked when a family first reads it. Its own are in `keys`, without prefix."""
 
@@ -27,18 +45,18 @@ class Config:
         """Those of the forward pass. Blocks for multi-token prediction may follow them."""
 
     @cached_property
-    def feed_forward_widths(self) -> list[int]:
-        return self._per_layer("feed_forward_length")
+    def feed_forward_widths(self) -> PerLayer:
+        return PerLayer(self.keys, "feed_forward_length", self.stored_layers)
 
     @cached_property
-    def heads(self) -> list[int]:
-        return self._per_layer("attention.head_count")
+    def heads(self) -> PerLayer:
+        return PerLayer(self.keys, "attention.head_count", self.stored_layers)
 
     @cached_property
-    def kv_heads(self) -> list[int]:
-        kv_heads = self._per_layer("attention.head_count_kv", self.heads)
-        if any(heads % shared for heads, shared in zip(self.heads, kv_heads, strict=True)):
-            raise self.keys.invalid("attention.head_count_kv", f"a divisor of the {self.heads[0]} heads")
+    def kv_heads(self) -> PerLayer:
+        kv_heads = PerLayer(self.keys, "attention.head_count_kv", self.stored_layers, self.heads.values)
+        if any(shared and heads % shared for heads, shared in zip(self.heads.values, kv_heads.values, strict=True)):
+            raise self.keys.invalid("attention.head_count_kv", f"a divisor of the {self.heads.first} heads")
         return kv_heads
 
     @cached_property
@@ -66,7 +84,7 @@ class Config:
     def head_size(self, key: str, default: int | None = None) -> int:
         """By default, the heads share the width equally."""
         if default is None and key not in self.keys:
-            default = self.quotient(self.width, "attention.head_count", self.heads[0])
+            default = self.quotient(self.width, "attention.head_count", self.heads.first)
         return self.count(key, default, most=_LARGEST_HEAD)
 
     def windows(self, default: int = 0, period: int = 0, *, full_first: bool = False) -> list[int]:
@@ -107,9 +125,3 @@ class Config:
         if total % divisor:
             raise self.keys.invalid(key, f"a divisor of {total}")
         return total // divisor
-
-    def _per_layer(self, key: str, default: list[int] | None = None) -> list[int]:
-        values = self.keys.per_layer(key, self.stored_layers, default)
-        if values is None or min(values) < 1:
-            raise self.keys.invalid(key, "positive")
-        return values

@@ -61,6 +61,8 @@ class Experts:
         self.router = router or Router(config, weights)
         self.activation = activation
         declared_width = config.count("expert_feed_forward_length", 0, least=0)
+        if not declared_width and "feed_forward_length" in config.keys:
+            _ = config.feed_forward_widths  # It then describes the experts, and must make sense.
         self.hidden = declared_width or weights.shape("ffn_down_exps.weight")[-1]
         merged = "ffn_gate_up_exps.weight" in weights
         self.inward = [

@@ -17,8 +17,9 @@ class Rope:
     Args:
         interleaved: Pair i is elements 2i and 2i + 1. Otherwise it is i and i + pairs.
         head_size: By default, the size of the keys.
-        sliding_base: Makes this the rotation of sliding layers, where a family has a separate one: it is never scaled,
-            and the "_swa" keys apply. This is its base if they give none.
+        sliding_base: Makes this the rotation of sliding layers, where a family has a separate one: the "_swa" keys
+            apply, and this is its base if they give none.
+        scaled: Whether the file's scaling and divisors apply.
         fast_turns: YaRN's upper bound, if the file gives none.
         truncate: Whether YaRN's bounds are rounded to whole pairs, if the file does not say.
         magnified: Whether YaRN also magnifies the sines and cosines.
@@ -32,6 +33,7 @@ class Rope:
         interleaved: bool,
         head_size: int | None = None,
         sliding_base: float | None = None,
+        scaled: bool = True,
         fast_turns: float = 32,
         truncate: bool = True,
         magnified: bool = True,
@@ -49,7 +51,7 @@ class Rope:
         self.yarn_factor = 1.0
         self.divisors: Weight | None = None
         self._table: Tensor | None = None
-        if sliding_base:
+        if not scaled:
             return
 
         self.divisors = _divisors(config, weights, self.size // 2)
