@@ -1,10 +1,10 @@
-"""Constraints on generated text: JSON schemas, regexes, choices and grammars, enforced by `llguidance`.
+"""Constraints on generated text: JSON schemas, regexes, choices and grammars.
 
-Every kind becomes a Lark grammar. `llguidance` is imported where it is used.
+Every kind is translated to a Lark grammar, from which `llguidance` computes the masks. It is imported where it is used.
 """
 
 from pyllm.text.grammar.constraint import Constraint
+from pyllm.text.grammar.json_rules import json_expression
 from pyllm.text.grammar.matcher import Matcher
-from pyllm.text.grammar.schema import json_expression
 
 __all__ = ["Constraint", "Matcher", "json_expression"]
