@@ -173,6 +173,8 @@ def test_embedded_constraints_keep_to_themselves(tiny):
         ("regex", "a++", ", position 2: a possessive"),
         ("regex", r"a\q", r", position 1: bad escape \q"),
         ("regex", "a{99999999999}", ", position 1: a count"),
+        ("regex", "(a{9999}){9999}", ", position 9: this asks for more"),
+        ("grammar", 'root ::= "a"{9999}{9999}', ", line 1, column 19: this asks for more"),
         ("regex", "(" * 1000, ", position 50: groups are nested"),
         ("regex", r"[^\s\S]", ": no text can match"),
     ],

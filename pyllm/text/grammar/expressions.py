@@ -97,6 +97,14 @@ def walk(expression: Expression) -> Iterator[Expression]:
         yield from walk(part)
 
 
+def shortest(expression: Expression) -> int:
+    """The length of its shortest text, taking a rule for one character. llguidance spells out all that is forced."""
+    lengths = list(map(shortest, expression.parts))
+    if isinstance(expression, Repeat):
+        return expression.least * lengths[0]
+    return sum(lengths) if isinstance(expression, Series) else min(lengths, default=1)
+
+
 def references(expression: Expression) -> list[str]:
     return list(dict.fromkeys(node.name for node in walk(expression) if isinstance(node, Reference)))
 

@@ -15,6 +15,7 @@ from pyllm.text.grammar.expressions import (
     choice,
     repeat,
     series,
+    shortest,
     without_dead_ends,
 )
 from pyllm.text.grammar.lark import gbnf_token
@@ -84,6 +85,8 @@ class _Reader(Scanner):
                 if not parts:
                     raise self._error("there is nothing to repeat", start)
                 parts[-1] = repeat(parts[-1], *counts)
+                if shortest(parts[-1]) > MOST_REPEATS:
+                    raise self._error(f"this asks for more than {MOST_REPEATS} characters", start)
             elif (atom := self._atom(depth)) is not None:
                 parts.append(atom)
             else:

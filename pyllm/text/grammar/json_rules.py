@@ -180,7 +180,7 @@ class _Writer:
         """A terminal for what `propertyNames` allows between the quotes, if the shape has that keyword."""
         if not (schemas := [part.names for part in shape.parts if part.names]):
             return ""
-        options = [f"({_string(name)})" for name in shapes_of(schemas) if "string" in name.valid_types]
+        options = [f"({_string(name)})" for name in shapes_of(schemas) if "string" in name.types]
         return " | ".join(options) or _regex(NOTHING)
 
     def _other_members(self, shape: Shape, keys: str) -> Iterator[Expression]:

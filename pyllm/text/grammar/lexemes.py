@@ -59,6 +59,17 @@ class _Lexeme(Expression):
     def openers(self) -> Ranges:
         return _openers(self.body)
 
+    @functools.cached_property
+    def prefix(self) -> str:
+        """A text with which all its matches begin."""
+        letters = []
+        for node in walk(self.body):
+            if isinstance(node, Character) and len(node.ranges) == 1 and node.ranges[0][0] == node.ranges[0][1]:
+                letters.append(chr(node.ranges[0][0]))
+            elif not isinstance(node, Series):
+                break
+        return "".join(letters)
+
 
 def exact_lark(rules: Mapping[str, Expression], start: str) -> str:
     """Lark for the language of some rules, all of which can finish."""
@@ -149,8 +160,13 @@ def _openers(node: Expression) -> Ranges:
 def _with_lexemes(node: Expression) -> Expression:
     if isinstance(node, Verbatim):
         return Verbatim(node.source)  # Each place needs an identity of its own.
+    if isinstance(node, Choice) and not _is_regular(node):
+        words = choice(*filter(_is_regular, node.parts))
+        return choice(*(_with_lexemes(part) for part in (words, *itertools.filterfalse(_is_regular, node.parts))))
     if not _is_regular(node):
         return rebuilt(node, _with_lexemes)
+    if node is NOTHING:
+        return node
     return repeat(_Lexeme(node), int(not _may_be_empty(node)), 1) if _openers(node) else EMPTY
 
 
@@ -253,4 +269,6 @@ def _overlap(one: Expression, other: Expression) -> bool:
     """Whether two lexemes or tokens could begin alike."""
     if not (isinstance(one, _Lexeme) and isinstance(other, _Lexeme)):
         return True
+    if not (one.prefix.startswith(other.prefix) or other.prefix.startswith(one.prefix)):
+        return False
     return any(first <= end and start <= last for first, last in one.openers for start, end in other.openers)

@@ -13,6 +13,7 @@ _LARGEST = 2**63 - 1
 _LARGEST_EXACT = 2**53
 _DECIMALS = 17
 _MOST_LISTED = 1000
+_LARGEST_DIVISOR = 10_000  # The lexer has a state for each remainder.
 _ANY_NUMBER = rf"/-?(?:0|[1-9][0-9]{{0,18}})(?:\.[0-9]{{1,{_DECIMALS}}})?(?:[eE][+-]?[0-9]{{1,2}})?/"
 _ANY_FRACTION = r"(?:\.[0-9]+)?"
 
@@ -32,7 +33,7 @@ def number(shape: Shape) -> Expression:
         return _between(low, high, places, rf"(?:\.[0-9]{{1,{places}}})?" if places else "")
     if step == 1:
         return _between(low, high, 0, "")
-    return _multiples(shape, max(low, Fraction(-_LARGEST_EXACT)), min(high, Fraction(_LARGEST_EXACT)), step)
+    return _multiples(shape, low, high, step)
 
 
 def _allows(shape: Shape, value: float) -> bool:
@@ -100,9 +101,10 @@ def _multiples(shape: Shape, low: Fraction, high: Fraction, step: Fraction) -> E
     counts = range(math.ceil(low / step), math.floor(high / step) + 1)
     if counts.stop - counts.start <= _MOST_LISTED:
         return _listed([float(count * step) if count * step % 1 else int(count * step) for count in counts])
-    if step.denominator == 1 and step < 2**28:
-        # Only llguidance's own JSON compiler has a lexeme for divisibility. It computes remainders in 32 bits.
-        schema = {"type": "integer", "multipleOf": int(step), "minimum": int(low), "maximum": int(high)}
+    least, most = max(math.ceil(low), -_LARGEST_EXACT), min(math.floor(high), _LARGEST_EXACT)
+    if step.denominator == 1 and step <= _LARGEST_DIVISOR and least + step <= most:
+        # Only llguidance's own JSON compiler has a lexeme for divisibility. It reads the bounds as floats.
+        schema = {"type": "integer", "multipleOf": int(step), "minimum": least, "maximum": most}
         return Verbatim("%json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}}))
     if step.numerator == 1 and step.denominator <= _MOST_LISTED:
         endings = "|".join(repr(float(count * step))[2:] for count in range(step.denominator))

@@ -25,6 +25,7 @@ from pyllm.text.grammar.expressions import (
     choice,
     repeat,
     series,
+    shortest,
     walk,
 )
 from pyllm.text.grammar.scanner import MOST_NESTING, Scanner
@@ -121,6 +122,8 @@ class _Reader(Scanner):
         if self.sees(r"\+"):
             raise self.error("a possessive quantifier cannot be enforced")
         self.take(r"\?")  # Laziness does not change which texts match.
+        if int(least) * shortest(atom) > MOST_REPEATS:
+            raise self.error(f"this asks for more than {MOST_REPEATS} characters", match.start())
         return repeat(atom, int(least), int(most) if most else None)
 
     def _atom(self, flags: str, depth: int) -> Expression:

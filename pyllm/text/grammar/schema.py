@@ -87,6 +87,7 @@ class Schema:
     items: Schema | None = None
 
     properties: dict[str, Schema] = field(default_factory=dict)
+    lists_properties: bool = False
     required: list[str] = field(default_factory=list)
     pattern_properties: list[tuple[Pattern, Schema]] = field(default_factory=list)
     additional: Schema | None = None
@@ -294,6 +295,7 @@ class _Reader:
                     raise self._error(at, "uniqueItems cannot be enforced")
             case "properties":
                 schema.properties = {name: self._schema(inner) for name, inner in self._members(at)}
+                schema.lists_properties = True
             case "required":
                 schema.required = [self._text(entry, self._at(entry)) for entry in self._entries(at)]
             case "patternProperties":

@@ -58,7 +58,7 @@ class Shape:
         if any(part.additional and not part.additional.types and not part.pattern_properties for part in self.parts):
             return False
         asks = any(part.additional or part.pattern_properties for part in self.parts)
-        lists = any(part.properties for part in self.parts)
+        lists = any(part.lists_properties for part in self.parts)
         return asks or not lists or self.size("Properties")[0] > len(self.names)
 
     @property
