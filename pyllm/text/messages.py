@@ -9,7 +9,7 @@ from pyllm.text.tokenizer import check_text
 Message: TypeAlias = dict[str, Any]
 
 _MAX_DEPTH = 100
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 def plain_data(value: Any, where: str, convert: Callable[[str], str] = str, depth: int = 0) -> Any:
@@ -62,7 +62,7 @@ def _checked_message(given: object, where: str) -> Message:
         raise ArgumentError(f"{where}['content'] must be a string or a list of parts, not {type(content).__name__}")
 
     # Templates disagree on the name of this field.
-    if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):
+    if reasoning := next((message[key] for key in REASONING_KEYS if key in message), None):
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
     return message
 

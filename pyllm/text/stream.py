@@ -43,6 +43,7 @@ class Decoder:
         self._stand_ins_by_id = {tokenizer._vocabulary.controls[text]: char for text, char in self.stand_ins.items()}
         self._tokenizer = tokenizer
         self._size = tokenizer.vocab_size
+        self._seen: dict[int, bytes] = {}  # Asking the tokenizer is half of the cost of a token.
         # An unfinished character has at most three bytes.
         tail = b"".join([self._bytes_of(token_id) for token_id in prompt[-3:]])
         self._partial = tail[utf_8_decode(tail, "replace", False)[1] :]
@@ -53,7 +54,9 @@ class Decoder:
     def push(self, token_id: int) -> str:
         if token_id in self._stand_ins_by_id:
             return self._stand_ins_by_id[token_id]
-        data = self._bytes_of(token_id)
+        data = self._seen.get(token_id)
+        if data is None:
+            data = self._seen[token_id] = self._bytes_of(token_id)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         data = self._partial + data

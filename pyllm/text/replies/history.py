@@ -12,7 +12,7 @@ from typing import Any
 
 from pyllm.errors import ArgumentError, TemplateError
 from pyllm.text.chat import Chat
-from pyllm.text.messages import Message, checked_messages, plain_data
+from pyllm.text.messages import REASONING_KEYS, Message, checked_messages, plain_data
 from pyllm.text.replies.call_format import CallFormat
 from pyllm.text.replies.output import parse_json
 from pyllm.text.replies.parts import ToolCall
@@ -43,7 +43,7 @@ def fitted_conversation(chat: Chat, messages: Sequence[Mapping[str, Any]], forma
 
     _shaped(chat, history, _Form())  # Bad data is the caller's fault, whatever the template makes of it.
     tagged, tags = _tagged(history)
-    forms = [_Form(*flags[::-1]) for flags in itertools.product((False, True), repeat=3)]
+    forms = [_Form(text, single, apart) for apart, single, text in itertools.product((False, True), repeat=3)]
     rejection, missing = None, None
     for form in [*forms, _Form(inline=format)] if format and format.is_writable else forms:
         if form.inline and missing is None:
@@ -80,6 +80,9 @@ def _with_calls_checked(messages: list[Message], format: CallFormat | None) -> l
                 fitting_id = (format or CallFormat).history_id(call, number)
                 unanswered.append((call.id, replace(call, id=fitting_id)))
             message["tool_calls"] = [call for _, call in unanswered]
+            if format and format.shows_words_as_reasoning and message.get("content"):
+                words = "\n\n".join(str(part) for part in (message.get("thinking"), message.pop("content")) if part)
+                message |= dict.fromkeys(REASONING_KEYS, words)
         elif message["role"] == "tool" and (answered := _answered(message, unanswered)):
             unanswered.remove(answered)
             message.update(tool_call_id=answered[1].id, name=answered[1].name)

@@ -10,7 +10,7 @@ from pyllm.text.replies.scanner import MalformedCallError, Parser, Scanner
 from pyllm.text.replies.tools import Tool
 from pyllm.text.stream import StopFilter
 
-_MAX_DEPTH = 64
+MAX_DEPTH = 64
 
 
 def parse_json(text: str) -> Any:
@@ -20,7 +20,7 @@ def parse_json(text: str) -> Any:
         raise ValueError(constant)
 
     def check(value: Any, depth: int) -> None:
-        if depth > _MAX_DEPTH:
+        if depth > MAX_DEPTH:
             raise ValueError("nested too deeply")
         if isinstance(value, str):
             value.encode()

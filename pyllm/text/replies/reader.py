@@ -1,5 +1,6 @@
 """Splits a reply into its answer, reasoning and calls while it is generated."""
 
+import functools
 from collections.abc import Sequence
 
 from pyllm.text.replies.output import Output
@@ -9,8 +10,8 @@ from pyllm.text.replies.turn import Turn
 from pyllm.text.stream import open_stream
 from pyllm.text.tokenizer import Tokenizer
 
-# A named tuple's own constructor is written in Python, and would cost a third of a plain `push`.
-_new_tuple = tuple.__new__
+# Making a named tuple costs as much as decoding a token, and the same texts keep coming.
+_text_delta = functools.lru_cache(maxsize=8192)(Delta)
 
 
 class ReplyReader:
@@ -30,7 +31,7 @@ class ReplyReader:
 
     def push(self, token_id: int) -> Delta:
         """Add a token that is not an end token, and return what is now certain."""
-        return _new_tuple(Delta, (self._stops.push(self._decoder.push(token_id)), "", ()))
+        return _text_delta(self._stops.push(self._decoder.push(token_id)))
 
     def finish(self, *, is_cut: bool) -> Delta:
         """End the reply, and return what was held back. `is_cut` says that the model did not end it itself."""

@@ -37,6 +37,16 @@ class Reasoning:
     def markers(self) -> tuple[str, ...]:
         return (self.opener, self.closer, *self.answer_tags)
 
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The opener as a grammar allows it. GLM breaks the line first."""
+        return (self.opener, f"\n{self.opener}")
+
+    @property
+    def before_answer(self) -> str:
+        """What a grammar puts between the closer and the answer."""
+        return self.gap + "".join(self.answer_tags[:1])
+
     def start(self, prompt: str, continued: str) -> Start:
         """Where a prompt leaves the model. `continued` is the content of the message that it leaves open, if any."""
         if prompt.rstrip().endswith(self.opener + self.label):

@@ -12,7 +12,7 @@ from pyllm.text.chat import Chat
 from pyllm.text.messages import Message
 from pyllm.text.replies.call_format import CallFormat
 from pyllm.text.replies.formats import FORMATS, detect_format
-from pyllm.text.replies.formats.harmony import Harmony, HarmonyTurn, with_words_as_reasoning
+from pyllm.text.replies.formats.harmony import Harmony, HarmonyTurn
 from pyllm.text.replies.history import fitted_conversation, with_tools_described
 from pyllm.text.replies.reader import ReplyReader, TurnReader
 from pyllm.text.replies.reasoning import REASONING_FORMATS, Start, detect_reasoning
@@ -71,14 +71,16 @@ def prepare_reply(
         ["auto", "none", *REASONING_FORMATS, "harmony"],
     )
 
-    definitions = [tool.definition for tool in offered.values()]
+    # A model that sees tools which it may not call tries to all the same, and garbles its answer.
+    definitions = [] if choice == "none" else [tool.definition for tool in offered.values()]
     chat = Chat(tokenizer, chat_template, template_args, definitions, parse_special=parse_special)
-    format = _call_format(chat, tool_format, has_tools=bool(offered))
+    format = _call_format(chat, tool_format, has_tools=bool(definitions))
     conversation = _conversation(chat, messages, format)
     text = chat.render(conversation, continue_final_message=continue_final_message)
     continued = conversation[-1]["content"] if continue_final_message else ""
 
-    shape = Turn(None, Start.AMID_ANSWER, format if offered else None, chosen, choice, is_parallel, constraint)
+    chosen = chosen if format else {}
+    shape = Turn(None, Start.AMID_ANSWER, format if chosen else None, chosen, choice, is_parallel, constraint)
     turn = _with_reasoning(shape, reasoning_name, isinstance(format, Harmony), chat, text, continued)
     if turn is not None and turn.needs_grammar:
         constraint = _constraint_of(turn, tokenizer)
@@ -107,8 +109,6 @@ def _conversation(chat: Chat, messages: Sequence[Mapping[str, Any]], format: Cal
     needs_describing = format is not None and format.is_writable and tools and "tools" not in chat.template.names
     if needs_describing:
         chat.variables["tools"] = None
-    if isinstance(format, Harmony):
-        messages = with_words_as_reasoning(messages)
     conversation = fitted_conversation(chat, messages, format)
     return with_tools_described(conversation, tools, format) if format and needs_describing else conversation
 

@@ -58,15 +58,21 @@ class Rules:
             return self.literal(text)
         return self._define(f"[lazy]: {quoted(text)}", is_terminal=False)
 
+    def check(self, schema: Any, where: str) -> None:
+        """Refuse a schema that cannot be enforced, while the error can still name the place in the whole."""
+        from pyllm.text.grammar import json_expression
+
+        json_expression(schema, where=where)
+
     def json(self, schema: Any, where: str) -> str:
         from pyllm.text.grammar import json_expression
 
         return self.rule(json_expression(schema, where=where))
 
     def text(self, *, without: Sequence[str] = (), not_starting: Sequence[str] = (), shape: str = ANY_TEXT) -> str:
-        """Text of some shape that holds none of the markers, and does not start with blanks and one of the others."""
+        """Text of some shape that holds none of the markers, and after any blanks starts with none of the terminals."""
         bans = [f"~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})" for marker in without if not self._splitter.search(marker)]
-        bans += [rf"~(/\s*/ {quoted(start)} {ANY_TEXT})" for start in not_starting if not self._splitter.search(start)]
+        bans += [rf"~(/\s*/ {start} {ANY_TEXT})" for start in not_starting]
         return self._define(f": {' & '.join([shape, *bans])}", is_terminal=True)
 
     def followed_by(self, text: str, closer: str) -> str:

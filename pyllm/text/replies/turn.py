@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pyllm.text.replies.call_format import CallFormat, new_call_id
 from pyllm.text.replies.output import Output
 from pyllm.text.replies.reasoning import Reasoning, Start
-from pyllm.text.replies.rules import Rules, either
+from pyllm.text.replies.rules import Rules, either, quoted
 from pyllm.text.replies.scanner import Parser, Scanner
 from pyllm.text.replies.tools import Choice, Tool
 
@@ -63,11 +63,11 @@ class Turn:
         output.add_text(blanks)
 
         format = self.format if self.callable_tools else None
-        openers = format.openers if format else ()
-        if format and (yield from scanner.sees(*openers, *(format.bare_openers if is_free else ()))):
+        openers = (*format.openers, *(format.stray_openers if is_free else ())) if format else ()
+        if format and (yield from scanner.sees(*openers, *(["{"] if format.bare_start and is_free else ()))):
             yield from output.attempt_calls(format.read(scanner, output))
         answer_closers = self.reasoning.answer_tags[1:] if self.reasoning else ()
-        markers = (*openers, *answer_closers) if is_free else ()
+        markers = (*openers, *answer_closers) if is_free or output.calls else ()
         while marker := (yield from scanner.pass_until(markers, output.add_text)):
             if format and marker in openers:
                 yield from output.attempt_calls(format.read(scanner, output))
@@ -82,7 +82,7 @@ class Turn:
             output.add_reasoning(blanks)
         elif self.start is not Start.AFTER_REASONING:
             # Some models open their reasoning again though the prompt has.
-            if (yield from scanner.take(reasoning.opener)):
+            if (yield from scanner.take(*reasoning.openers)):
                 yield from scanner.take(reasoning.label)
             elif self.start is Start.BEFORE_REASONING:
                 return False
@@ -95,7 +95,7 @@ class Turn:
             yield from scanner.take(*reasoning.answer_tags[:1])
             yield from scanner.space()
         elif self.may_reason:
-            yield from scanner.take(reasoning.gap + "".join(reasoning.answer_tags[:1]))
+            yield from scanner.take(reasoning.before_answer)
         return True
 
     def grammar(self, rules: Rules) -> str:
@@ -106,9 +106,9 @@ class Turn:
         reasoning = self.reasoning
         rest = rules.followed_by(rules.text(without=[reasoning.closer]), reasoning.closer)
         if self.constraint is not None or self.choice == "required":
-            rest += " " + rules.literal(reasoning.gap + "".join(reasoning.answer_tags[:1]))
+            rest += " " + rules.literal(reasoning.before_answer)
         if self.start is Start.BEFORE_REASONING:
-            return f"({rules.opener(reasoning.opener)} {rest})? {body}"
+            return f"({either(map(rules.opener, reasoning.openers))} {rest})? {body}"
         return f"{rest} {body}"
 
     def answer(self, rules: Rules) -> str:
@@ -121,18 +121,20 @@ class Turn:
     def _body(self, rules: Rules) -> str:
         if self.format is None or (self.choice == "none" and self.constraint is not None):
             return self.answer(rules)
-        openers, bare_openers = self.format.openers, self.format.bare_openers
-        not_starting = [*bare_openers, *([self.reasoning.opener] if self.reasoning and self.may_reason else [])]
+        openers, bare_start = self.format.openers, self.format.bare_start
+        not_starting = [bare_start] if bare_start else []
+        if self.reasoning and self.may_reason and not rules.is_control(self.reasoning.opener):
+            not_starting.append(quoted(self.reasoning.opener))
+        text = rules.text(without=[*openers, *self.format.stray_openers], not_starting=not_starting)
         if self.choice == "none":
-            return rules.text(without=openers, not_starting=not_starting)
+            return text
 
         calls = rules.rule(self.format.grammar(rules, list(self.tools.values()), self.is_parallel))
         opener = either(map(rules.opener, openers))
         if self.choice == "required":
-            return f"{opener}{'?' if bare_openers else ''} {calls}"
+            return f"{opener}{'?' if bare_start else ''} {calls}"
         if self.constraint is not None:
             # A call without its opener could not be told from an answer in JSON.
             return f"{opener} {calls} | {self.answer(rules)}"
-        text = rules.text(without=openers, not_starting=not_starting)
         opener = either(rules.followed_by(text, opener) for opener in openers)
-        return f"{opener}{'?' if bare_openers else ''} {calls} | {text}"
+        return f"{opener}{'?' if bare_start else ''} {calls} | {text}"

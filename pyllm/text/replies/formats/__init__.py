@@ -2,16 +2,23 @@
 
 from pyllm.text.replies.call_format import CallFormat
 from pyllm.text.replies.formats.deepseek import DeepSeekV3, DeepSeekV31
+from pyllm.text.replies.formats.gemma import FunctionGemma, Gemma4
+from pyllm.text.replies.formats.glm import Glm
 from pyllm.text.replies.formats.granite import Granite
 from pyllm.text.replies.formats.harmony import Harmony
 from pyllm.text.replies.formats.hermes import Hermes
 from pyllm.text.replies.formats.kimi import Kimi
 from pyllm.text.replies.formats.llama import Llama3
 from pyllm.text.replies.formats.mistral import Mistral, MistralList, MistralWithIds
+from pyllm.text.replies.formats.qwen_xml import QwenXml
 
 # In the order in which they are looked for: a format comes before any whose signs its templates have too.
 FORMATS: dict[str, CallFormat] = {
     "harmony": Harmony(),
+    "gemma-4": Gemma4(),
+    "functiongemma": FunctionGemma(),
+    "qwen-xml": QwenXml(),
+    "glm": Glm(),
     "hermes": Hermes(),
     "granite-3": Granite(),
     "llama-3": Llama3(),
@@ -25,6 +32,4 @@ FORMATS: dict[str, CallFormat] = {
 
 
 def detect_format(source: str) -> CallFormat | None:
-    """The format in which a chat template writes calls, or asks for them."""
-    source = source.replace('\\"', '"')
-    return next((format for format in FORMATS.values() if all(sign in source for sign in format.signs)), None)
+    return next((format for format in FORMATS.values() if format.is_used_by(source)), None)

@@ -15,8 +15,7 @@ _OPEN = "<|tool_call|>"
 
 class Granite(CallFormat):
     signs = ("<|start_of_role|>", "tools")
-    markers = (_OPEN,)
-    openers = (_OPEN, "<tool_call>")  # Granite 3.1 writes the second, whatever its template asks for.
+    markers = openers = (_OPEN, "<tool_call>")  # Granite 3.1 writes the second, whatever its template asks for.
     separator = ", "
     brackets = ("[", "]")
     is_writable = True

@@ -1,10 +1,8 @@
 """gpt-oss: a turn is a series of messages, and each one's header says whether it is reasoning, an answer or a call."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
-from pyllm.text.messages import Message, checked_messages
 from pyllm.text.replies.call_format import CallFormat
 from pyllm.text.replies.formats.json_calls import arguments_grammar, pass_object
 from pyllm.text.replies.output import Output
@@ -21,6 +19,7 @@ _NEXT = f"{_END}{_START}assistant"
 class Harmony(CallFormat):
     signs = (_START, _CHANNEL, _MESSAGE)
     markers = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END)
+    shows_words_as_reasoning = True
 
     def call_grammar(self, rules: Rules, tool: Tool) -> str:
         # The model names the recipient after the channel, and its template before.
@@ -42,7 +41,7 @@ class HarmonyTurn(Turn):
         header, is_in_body, _ = prompt.rpartition(_START)[2].partition(_MESSAGE)
         if is_in_body:
             start = Start.AMID_REASONING if f"{_CHANNEL}analysis" in header else Start.AMID_ANSWER
-        return cls(**vars(turn) | {"start": start}, is_separated=is_separated)
+        return cls(**vars(replace(turn, start=start)), is_separated=is_separated)
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -90,7 +89,8 @@ class HarmonyTurn(Turn):
 
     def _read_body(self, scanner: Scanner, output: Output, *, is_analysis: bool) -> Parser[None]:
         sink = output.add_reasoning if is_analysis and self.is_separated else output.add_text
-        yield from scanner.pass_until((_END, _START, _CHANNEL), sink)
+        is_constrained = self.constraint is not None and not is_analysis and not output.calls
+        yield from scanner.pass_until(() if is_constrained else (_END, _START, _CHANNEL), sink)
         yield from scanner.take(_END)
 
     def grammar(self, rules: Rules) -> str:
@@ -118,12 +118,3 @@ class HarmonyTurn(Turn):
 
 def _content_type(rules: Rules) -> str:
     return f'(" " ({rules.literal(_CONSTRAIN)} " "?)? "json")?'
-
-
-def with_words_as_reasoning(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Beside a call the template takes either words or reasoning, and shows both as analysis. Join them."""
-    joined = checked_messages(messages)
-    for message in joined:
-        if message.get("tool_calls") and message.get("content") and message.get("thinking"):
-            message["thinking"] = f"{message['thinking']}\n\n{message.pop('content')}"
-    return joined

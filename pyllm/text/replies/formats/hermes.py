@@ -15,6 +15,7 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 class Hermes(CallFormat):
     signs = (_OPEN, '"name')
+    countersigns = ("<tool_calls>",)
     markers = (_OPEN, _CLOSE)
     openers = (_OPEN,)
     separator = f"\n{_OPEN}"

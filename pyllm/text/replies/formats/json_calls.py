@@ -8,11 +8,20 @@ from pyllm.text.replies.output import Output, parse_json
 from pyllm.text.replies.parts import ToolCall
 from pyllm.text.replies.rules import Rules, quoted
 from pyllm.text.replies.scanner import MalformedCallError, Parser, Scanner, Sink
+from pyllm.text.replies.schemas import Schema
 from pyllm.text.replies.tools import NAME, Tool
 
 _PLAIN_IN_STRING = re.compile(r'[^"\\\x00-\x1f\ud800-\udfff]*')
 _PLAIN_BETWEEN_STRINGS = re.compile(r"[-+.,:\w \t\r\n]*", re.ASCII)
 _ARGUMENT_KEYS = ("arguments", "parameters")
+
+PYTHON_NAMES = {"None": "null", "True": "true", "False": "false"}
+"""How a template that prints a value itself spells JSON's three words."""
+
+
+def python_names(schema: Schema) -> list[str]:
+    """Those of them that stand for the values of a plain boolean or null."""
+    return {"boolean": ["True", "False"], "null": ["None"]}.get(schema.type or "", []) if schema.has_only() else []
 
 
 def to_json(value: Any) -> str:

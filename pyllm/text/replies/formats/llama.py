@@ -14,7 +14,7 @@ class Llama3(CallFormat):
     signs = ("<|start_header_id|>", "ipython", '"parameters": ')
     markers = (_TAG,)
     openers = (_TAG,)
-    bare_openers = ("{",)
+    bare_start = r'/\{\s*"(name|parameters|arguments|type|id)"/'
     separator = "; "
 
     def read(self, scanner: Scanner, output: Output) -> Parser[None]:
