@@ -5,15 +5,17 @@ import pkgutil
 # Python started in a checkout finds these sources first, and the compiled modules are only in the installed package.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from pyllm import errors
+from pyllm import errors, samplers
 from pyllm.engine.adapter import Adapter
 from pyllm.engine.context import Context
 from pyllm.engine.load import load
 from pyllm.engine.model import Model
 from pyllm.engine.observer import Activation
-from pyllm.engine.results import Chunk, Completion, Usage
+from pyllm.engine.results import Chunk, Completion, Logprob, Usage
 from pyllm.errors import Error
+from pyllm.samplers import SamplerChain
 from pyllm.text import Tokenizer
+from pyllm.text.replies import ToolCall, ToolCallDelta
 
 __all__ = [
     "Activation",
@@ -22,9 +24,14 @@ __all__ = [
     "Completion",
     "Context",
     "Error",
+    "Logprob",
     "Model",
+    "SamplerChain",
     "Tokenizer",
+    "ToolCall",
+    "ToolCallDelta",
     "Usage",
     "errors",
     "load",
+    "samplers",
 ]

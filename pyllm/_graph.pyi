@@ -112,6 +112,9 @@ class Tensor:
 def copy(x: Tensor) -> Tensor: ...
 def concat(a: Tensor, b: Tensor, axis: int) -> Tensor: ...
 def gather(weight: _Operand, x: Tensor) -> Tensor: ...
+def sample(x: Tensor) -> Tensor:
+    """A token from each row of logits, by the samplers that the step brings for it."""
+
 def select_outputs(x: Tensor) -> Tensor:
     """Keeps the rows of the tokens whose results the batch asks for."""
 

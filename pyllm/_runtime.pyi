@@ -1,8 +1,8 @@
 """The per-step path: sequence memory, running plans, and sampling. Each object serves one thread at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from collections.abc import Sequence as _Items
-from typing import Any, final
+from typing import Any, Protocol, final, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,7 @@ class Plan:
         max_tokens: int,
         observed: _Items[Tensor] = (),
         fuse: bool = True,
+        max_outputs: int = 0,
     ) -> Plan: ...
     @property
     def stage_count(self) -> int: ...
@@ -63,22 +64,69 @@ class Plan:
         output_rows: _Items[int] = (),
         on_eval: Callable[[int, NDArray[Any]], NDArray[Any] | None] | None = None,
         outputs: _Items[NDArray[Any]] | None = None,
+        samplings: _Items[Sampling] = (),
     ) -> list[NDArray[Any]]:
         """Runs one step and returns the outputs, which are written to `outputs` if that is given.
 
-        `on_eval` gets the number and a copy of each observed tensor, and may return a replacement.
+        `on_eval` gets the number and a copy of each observed tensor, and may return a replacement. A plan that
+        samples takes one of `samplings` for each output row.
         """
 
+MAX_RANKED: int
+
 @final
-class Sampler:
-    def __new__(cls, vocabulary_size: int) -> Sampler: ...
-    def choose(
-        self,
-        logits: NDArray[np.float32],
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        seed: int,
-        draw: int,
-    ) -> int: ...
+class Samplers:
+    """A run of samplers as the core reads them. Each description has a "kind", and the fields of pyllm.h for that."""
+
+    def __new__(cls, vocabulary_size: int, descriptions: Iterable[dict[str, Any]]) -> Samplers: ...
+    @property
+    def vocabulary_size(self) -> int: ...
+
+@final
+class Chain:
+    """What a chain of samplers remembers from one token to the next."""
+
+    draw: int
+    """How many tokens it has accepted."""
+    state: float
+    """That of the sampler that chooses."""
+
+    def __new__(cls, history: Iterable[int] = ()) -> Chain: ...
+    def __len__(self) -> int: ...
+    @property
+    def history(self) -> NDArray[np.int32]: ...
+    def accept(self, token: int, state: float) -> None: ...
+    def copy(self) -> Chain: ...
+
+@type_check_only
+class _Task(Protocol):
+    def wait(self) -> None: ...
+
+@final
+class Sampling:
+    """The work on one row of logits, for a plan or for `run`. Its results raise if the logits were unusable."""
+
+    def __new__(
+        cls,
+        samplers: Samplers,
+        chain: Chain | None = None,
+        pending: tuple[_Task, ...] = (),
+        top: int | None = None,
+        target: int = -1,
+    ) -> Sampling:
+        """`pending` are filling in the masks. With `top`, it scores as many tokens, and `target` or the chosen one."""
+
+    def run(self, backend: Backend, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None = None) -> None:
+        """On the host, from the logits of some ascending tokens, or else of all."""
+
+    @property
+    def token(self) -> int | None: ...
+    @property
+    def next_state(self) -> float: ...
+    def candidates(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """The tokens and logits that survived, if there was a chain and it did not choose."""
+
+    def score(self, token: int) -> float:
+        """The log-probability of the target, or of the token that was chosen here or later on."""
+
+    def top_scores(self) -> dict[int, float]: ...

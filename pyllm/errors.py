@@ -33,6 +33,10 @@ class OutOfMemoryError(Error, MemoryError):
     """The system refused memory or threads."""
 
 
+class SamplingError(Error):
+    """No token can be chosen: the logits are not finite, every token is ruled out, or a Python sampler failed."""
+
+
 class StateError(Error):
     """The object is closed, or another call is using it."""
 

@@ -16,6 +16,7 @@ EXPECTED = {
     "embeddings": r"([+-][01]\.\d{3} .+\n){3}",
     "logits": r"(logit [\d.]+: .+\n){3}Same logits after rewinding: True\n",
     "streaming": r"(?s).+\n\([1-9]\d* tokens, finish reason: \w+\)\n",
+    "structured": r"\{'city': .+, 'is_capital': (True|False)\}\n-[\d.]+ Paris\n-[\d.]+ Rome\n",
     "watch_tensors": r"(blk\.[01]\.attn_out: shape \(\d+, 64\).+\n){2}Without .* up to [\d.]*[1-9][\d.]*\n",
 }
 

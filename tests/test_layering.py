@@ -13,7 +13,8 @@ C_LEVELS = [
     {"include"},
     {"base"},
     {"graph", "memory", "quant"},
-    {"ref", "cpu", "cuda", "sample"},
+    {"sample"},
+    {"ref", "cpu", "cuda"},
     {"sched"},
     {"bind"},
 ]
@@ -22,7 +23,7 @@ PYTHON_LEVELS = [
     {"arguments", "_graph", "_runtime"},
     {"formats"},
     {"nn", "text"},
-    {"models"},
+    {"models", "samplers"},
     {"engine"},
     {"__init__"},
     {"debug"},

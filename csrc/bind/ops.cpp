@@ -14,7 +14,7 @@ pyllm_tensor *optional_tensor(const GraphPointer &graph, py::handle operand) {
 void bind_arithmetic(py::module_ &module) {
     for (pyllm_op op : {PYLLM_OP_COPY, PYLLM_OP_SELECT_OUTPUTS, PYLLM_OP_TO_FLOAT, PYLLM_OP_EXP, PYLLM_OP_LOG,
                         PYLLM_OP_FLOOR, PYLLM_OP_SIGMOID, PYLLM_OP_SOFTPLUS, PYLLM_OP_TANH, PYLLM_OP_RELU,
-                        PYLLM_OP_SILU, PYLLM_OP_GELU_ERF, PYLLM_OP_GELU, PYLLM_OP_SOFTMAX})
+                        PYLLM_OP_SILU, PYLLM_OP_GELU_ERF, PYLLM_OP_GELU, PYLLM_OP_SOFTMAX, PYLLM_OP_SAMPLE})
         module.def(pyllm_op_name(op), [op](const Tensor &x) { return apply(op, {x}); }, "x"_a);
     for (pyllm_op op : {PYLLM_OP_MINIMUM, PYLLM_OP_MAXIMUM})
         module.def(

@@ -101,5 +101,6 @@ pyllm_status pyllm_cpu_backend_create(const char *instruction_set, int threads, 
                     instruction_set);
     TRY(backend_create(&interface, choice->name, threads ? threads : pyllm_default_threads(), backend));
     (*backend)->details = choice->kernels;
+    (*backend)->selection = choice->kernels->selection;
     return PYLLM_OK;
 }

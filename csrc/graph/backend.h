@@ -5,6 +5,7 @@
 #include "graph/step.h"
 
 struct kernel;
+struct selection;
 
 typedef void row_function(const pyllm_tensor *node, struct row row);
 
@@ -48,7 +49,8 @@ struct backend_interface {
 struct pyllm_backend {
     const struct backend_interface *interface;
     const char *name;
-    const void *details; /* the implementation's own */
+    const void *details;               /* the implementation's own */
+    const struct selection *selection; /* for sampling on the host */
     int threads;
     struct pool *pool;
     struct arena weights;

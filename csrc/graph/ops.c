@@ -181,6 +181,13 @@ static pyllm_status infer_moe_route(pyllm_tensor *node) {
     return PYLLM_OK;
 }
 
+static pyllm_status infer_sample(pyllm_tensor *node) {
+    EXPECT(is_floats(input(node, 0), PYLLM_ROWS_OUTPUTS, 1), "needs F32 [outputs, vocabulary], not %s",
+           TEXT(input(node, 0)));
+    node->layout = (pyllm_layout){PYLLM_I32, .rows = PYLLM_ROWS_OUTPUTS};
+    return PYLLM_OK;
+}
+
 #define BINARY(name) {name, OP_BY_ROW, 2, .infer = infer_binary, .any_strides = true}
 #define UNARY(name) {name, OP_BY_ROW, 1, .infer = infer_unary}
 
@@ -230,6 +237,7 @@ const struct op_definition op_table[PYLLM_OP_COUNT] = {
     [PYLLM_OP_SSM_SCAN] = {"ssm_scan", OP_WIDE, 5, .infer = infer_ssm_scan, claim_ssm_state},
     [PYLLM_OP_LINEAR_ATTENTION] = {"linear_attention", OP_WIDE, 4, 1, .infer = infer_linear_attention,
                                    claim_linear_state},
+    [PYLLM_OP_SAMPLE] = {"sample", OP_BY_ROW, 1, .infer = infer_sample},
 };
 
 const char *pyllm_op_name(pyllm_op op) { return (unsigned)op < PYLLM_OP_COUNT ? op_table[op].name : NULL; }

@@ -17,6 +17,7 @@ struct step {
     const struct step_sequence *sequences;
     const int32_t *positions, *sequence_of; /* for each token */
     const int32_t *output_rows;
+    pyllm_sampling *const *samplings; /* for each output row */
     pyllm_type cache_type;
 
     char *scratch; /* a block for each thread */

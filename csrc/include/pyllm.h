@@ -206,6 +206,9 @@ typedef enum pyllm_op {
      * rate, what is written is rate * (value - key @ decayed state): the delta rule. */
     PYLLM_OP_LINEAR_ATTENTION,
 
+    /* (logits [outputs, vocabulary]) -> I32 [outputs]: does each row's pyllm_sampling, and gives its token. */
+    PYLLM_OP_SAMPLE,
+
     PYLLM_OP_COUNT,
 } pyllm_op;
 
@@ -355,6 +358,126 @@ PYLLM_API bool pyllm_cache_forgets(const pyllm_cache *cache);
 PYLLM_API bool pyllm_sequence_can_rewind(const pyllm_sequence *sequence, int32_t length);
 PYLLM_API pyllm_status pyllm_sequence_rewind(pyllm_sequence *sequence, int32_t length);
 
+/* ---- Sampling ---- */
+
+/* A chain of samplers is plain data, which each step brings anew. docs/sampling.md defines each kind. Every backend
+ * chooses the same token from the same logits. */
+typedef enum pyllm_sampler_kind {
+    PYLLM_SAMPLER_MASK,
+    PYLLM_SAMPLER_BIAS,
+    PYLLM_SAMPLER_PENALTIES,
+    PYLLM_SAMPLER_DRY,
+    PYLLM_SAMPLER_TOP_N_SIGMA,
+    PYLLM_SAMPLER_TOP_K,
+    PYLLM_SAMPLER_TYPICAL,
+    PYLLM_SAMPLER_TOP_P,
+    PYLLM_SAMPLER_MIN_P,
+    PYLLM_SAMPLER_XTC,
+    PYLLM_SAMPLER_TEMPERATURE,
+    /* These choose a token, and so end a chain. */
+    PYLLM_SAMPLER_GREEDY,
+    PYLLM_SAMPLER_DIST,
+    PYLLM_SAMPLER_MIROSTAT,
+    PYLLM_SAMPLER_MIROSTAT_2,
+    PYLLM_SAMPLER_ADAPTIVE_P,
+    PYLLM_SAMPLER_KIND_COUNT,
+} pyllm_sampler_kind;
+
+#define PYLLM_MAX_RANKED 1024 /* the most tokens that are ever put in order: for scores, and by Mirostat */
+
+typedef struct pyllm_bias_options {
+    int32_t count;
+    const int32_t *tokens;
+    const float *values;
+} pyllm_bias_options;
+
+typedef struct pyllm_penalty_options {
+    int32_t window; /* the latest tokens of the history that count */
+    float repetition, frequency, presence;
+} pyllm_penalty_options;
+
+typedef struct pyllm_dry_options {
+    int32_t window, allowed_length;
+    double multiplier, base;
+    /* Runs of tokens that no repeat reaches across: rows in ascending order, each filled up with -1. */
+    int32_t breaker_count, breaker_width;
+    const int32_t *breakers;
+} pyllm_dry_options;
+
+typedef struct pyllm_xtc_options {
+    double probability, threshold;
+} pyllm_xtc_options;
+
+typedef struct pyllm_temperature_options {
+    double value, spread, exponent; /* with a spread, it follows the entropy */
+} pyllm_temperature_options;
+
+/* For Mirostat, the target is a surprise in bits, and the state is the largest that is let through. For adaptive-p, it
+ * is a probability, and the state is the average of those chosen. */
+typedef struct pyllm_feedback_options {
+    double target, rate;
+    int32_t fitted; /* how many of the best tokens the first Mirostat fits its law to */
+} pyllm_feedback_options;
+
+typedef struct pyllm_sampler {
+    pyllm_sampler_kind kind;
+    int32_t min_keep; /* the fewest candidates that typical, top-p, min-p and XTC leave */
+    /* A random number is a function of these two and of the draw. */
+    uint64_t seed, stream;
+    union {
+        const uint32_t *mask; /* a bit for each token, lowest first, that is set if it is allowed */
+        int32_t k;
+        double p, sigmas;
+        pyllm_bias_options bias;
+        pyllm_penalty_options penalties;
+        pyllm_dry_options dry;
+        pyllm_xtc_options xtc;
+        pyllm_temperature_options temperature;
+        pyllm_feedback_options feedback;
+    };
+} pyllm_sampler;
+
+/* What stopped the sampling of one row. The other rows, and the step, go on. */
+typedef enum pyllm_sampling_fault {
+    PYLLM_FAULT_NONE,
+    PYLLM_FAULT_NAN,
+    PYLLM_FAULT_INFINITY,
+    PYLLM_FAULT_NO_CANDIDATES,
+} pyllm_sampling_fault;
+
+/* The work on one row of logits, and its results. What is left at zero is not asked for. */
+typedef struct pyllm_sampling {
+    int32_t vocabulary_size;
+    const pyllm_sampler *samplers;
+    int32_t sampler_count;
+    const int32_t *history;
+    int32_t history_length;
+    uint64_t draw; /* the count of tokens generated so far */
+    double state;  /* of the sampler that chooses */
+
+    /* Optional room for the whole vocabulary. If no sampler chooses, it gets the survivors, in the order of their ids.
+     */
+    int32_t *candidate_tokens;
+    float *candidate_logits;
+
+    /* Log-probabilities from the logits as they came. The first is of scored_tokens[0], or if that is -1, of the chosen
+     * token. The others, and their tokens, are the likeliest in order, and then -1 if there are too few. */
+    int32_t score_count;
+    int32_t *scored_tokens;
+    float *scores;
+    float *all_scores; /* optional room for those of the whole vocabulary */
+
+    pyllm_sampling_fault fault;
+    int32_t token; /* or -1 */
+    int32_t candidate_count;
+    double next_state; /* for the next draw, if the token is accepted */
+} pyllm_sampling;
+
+/* Does on the calling thread what PYLLM_OP_SAMPLE does in a step. The logits are those of `count` ascending `tokens`,
+ * or with NULL for those, of the whole vocabulary. Any number of threads may share the backend for this. */
+PYLLM_API pyllm_status pyllm_sample(const pyllm_backend *backend, pyllm_sampling *sampling, const float *logits,
+                                    const int32_t *tokens, int32_t count);
+
 /* ---- Plans ---- */
 
 typedef struct pyllm_plan pyllm_plan;
@@ -365,7 +488,8 @@ typedef struct pyllm_plan_options {
     int output_count;
     pyllm_tensor *const *observed; /* handed to on_eval */
     int observed_count;
-    bool unfused; /* run every op on its own; the results are the same bits */
+    bool unfused;        /* run every op on its own; the results are the same bits */
+    int32_t max_outputs; /* output rows in one batch; 0 for as many as tokens */
 } pyllm_plan_options;
 
 /* The new tokens of several sequences, end to end. */
@@ -374,17 +498,20 @@ typedef struct pyllm_batch {
     pyllm_sequence *const *sequences; /* distinct, and of one cache */
     const int32_t *token_counts;
     int32_t output_row_count;
-    const int32_t *output_rows; /* the tokens that PYLLM_OP_SELECT_OUTPUTS keeps */
-    const void *const *inputs;  /* dense rows for each input of the graph */
-    void *const *outputs;       /* room for the dense rows of each output of the plan */
+    const int32_t *output_rows;       /* the tokens that PYLLM_OP_SELECT_OUTPUTS keeps */
+    const void *const *inputs;        /* dense rows for each input of the graph */
+    void *const *outputs;             /* room for the dense rows of each output of the plan */
+    pyllm_sampling *const *samplings; /* one for each output row, if the plan samples */
 } pyllm_batch;
 
-/* Hooks run on the calling thread, and return false to cancel the step. Either may be NULL. */
+/* Hooks run on the calling thread, and return false to cancel the step. Any may be NULL. */
 typedef struct pyllm_hooks {
     /* Gets observed tensor number `index` as dense rows, before anything uses it. It may change them. */
     bool (*on_eval)(void *user, int index, void *data, int64_t rows);
     /* Asked several times a second during a long step. */
     bool (*keep_going)(void *user);
+    /* The last chance to fill in the samplers' masks, which can so be computed while the model runs. */
+    bool (*before_sampling)(void *user);
     void *user;
 } pyllm_hooks;
 
@@ -398,27 +525,6 @@ PYLLM_API size_t pyllm_plan_buffer_bytes(const pyllm_plan *plan);
 
 /* Runs one step and appends its tokens to their sequences. After a failure the sequences are as they were. */
 PYLLM_API pyllm_status pyllm_plan_run(pyllm_plan *plan, const pyllm_batch *batch, const pyllm_hooks *hooks);
-
-/* ---- Sampling ---- */
-
-/* The filters apply in this order, and the temperature after them. */
-typedef struct pyllm_sampling {
-    int32_t top_k;     /* 0 or less: off */
-    float top_p;       /* 1: off */
-    float min_p;       /* 0: off */
-    float temperature; /* 0: the highest logit, and of equal ones the first */
-    uint64_t seed;
-} pyllm_sampling;
-
-typedef struct pyllm_sampler pyllm_sampler;
-
-/* Working memory for choosing among `vocabulary_size` logits. */
-PYLLM_API pyllm_status pyllm_sampler_create(int32_t vocabulary_size, pyllm_sampler **sampler);
-PYLLM_API void pyllm_sampler_free(pyllm_sampler *sampler);
-
-/* Chooses a token. The random number depends only on the seed and on `draw`, the count of tokens chosen so far. */
-PYLLM_API pyllm_status pyllm_sample(pyllm_sampler *sampler, const pyllm_sampling *settings, const float *logits,
-                                    uint64_t draw, int32_t *token);
 
 #ifdef __cplusplus
 }

@@ -2,6 +2,7 @@
 
 #include "base/status.h"
 #include "ref/ref.h"
+#include "sample/chain.h"
 
 static row_function *const functions[PYLLM_OP_COUNT] = {
     [PYLLM_OP_CACHE_WRITE] = ref_cache_write,
@@ -28,6 +29,7 @@ static row_function *const functions[PYLLM_OP_COUNT] = {
     [PYLLM_OP_NEIGHBOURS] = ref_neighbours,
     [PYLLM_OP_SSM_SCAN] = ref_ssm_scan,
     [PYLLM_OP_LINEAR_ATTENTION] = ref_linear_attention,
+    [PYLLM_OP_SAMPLE] = ref_sample,
 };
 
 static pyllm_status resolve(UNUSED const pyllm_backend *backend, struct kernel *kernel, UNUSED int64_t max_rows) {
@@ -37,7 +39,7 @@ static pyllm_status resolve(UNUSED const pyllm_backend *backend, struct kernel *
     int64_t size = larger(last_size(node), last_size(node->inputs[0]));
     if (node->op == PYLLM_OP_EXPANDED_ATTENTION)
         size = larger(size, node->cache_layer.key_size);
-    kernel->scratch_bytes = 3 * sizeof(double) * size;
+    kernel->scratch_bytes = node->op == PYLLM_OP_SAMPLE ? sampling_scratch_bytes(size) : 3 * sizeof(double) * size;
     return PYLLM_OK;
 }
 
@@ -51,5 +53,7 @@ static pyllm_status pack(pyllm_backend *backend, pyllm_weight *weight, const voi
 
 pyllm_status pyllm_reference_backend_create(pyllm_backend **backend) {
     static const struct backend_interface interface = {resolve, run_on_host, pack};
-    return backend_create(&interface, "reference", 1, backend);
+    TRY(backend_create(&interface, "reference", 1, backend));
+    (*backend)->selection = &ref_selection;
+    return PYLLM_OK;
 }

@@ -59,6 +59,10 @@ static pyllm_status lower_tensor(pyllm_plan *plan, const pyllm_tensor *tensor, s
     TRY(graph_append(plan->graph, &node, &forms[tensor->index].same));
     if (node.op == PYLLM_OP_INPUT)
         plan->inputs[node.input_number] = forms[tensor->index].same;
+    if (node.op == PYLLM_OP_SAMPLE) {
+        REQUIRE(!plan->sampled, "plan: a row has one chain of samplers, so a plan can sample only once");
+        plan->sampled = forms[tensor->index].same;
+    }
     return PYLLM_OK;
 }
 

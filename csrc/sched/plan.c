@@ -23,12 +23,14 @@ pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend *backend,
                                pyllm_plan **result) {
     REQUIRE(options->max_tokens >= 1 && options->max_tokens <= MAX_BATCH_TOKENS,
             "plan: a batch holds from 1 to %d tokens, not %d", MAX_BATCH_TOKENS, options->max_tokens);
-    REQUIRE(options->output_count >= 0 && options->observed_count >= 0, "plan: a count is negative");
+    REQUIRE(options->output_count >= 0 && options->observed_count >= 0 && options->max_outputs >= 0,
+            "plan: a count is negative");
     pyllm_plan *plan = calloc(1, sizeof *plan);
     if (!plan)
         return FAIL_NO_MEMORY("a plan");
     plan->backend = backend;
     plan->max_tokens = options->max_tokens;
+    plan->max_outputs = options->max_outputs ? smaller(options->max_outputs, plan->max_tokens) : plan->max_tokens;
     pyllm_status status = build(plan, graph, options);
     if (status == PYLLM_OK)
         *result = plan;

@@ -11,13 +11,14 @@ struct note {
 
 struct pyllm_plan {
     pyllm_backend *backend;
-    int32_t max_tokens;
+    int32_t max_tokens, max_outputs;
     struct arena arena; /* holds every array below */
 
     pyllm_graph *graph; /* a lowered copy of what the outputs need */
     struct note *notes;
     pyllm_tensor **outputs, **observed, **inputs; /* an input that nothing needs is NULL */
     int output_count, observed_count, input_count;
+    const pyllm_tensor *sampled; /* the result of PYLLM_OP_SAMPLE, if there is one */
 
     struct stage *stages;
     int stage_count;
@@ -43,5 +44,6 @@ pyllm_status plan_assign_lookahead(pyllm_plan *plan);
 pyllm_status plan_assign_buffers(pyllm_plan *plan);
 
 INLINE int64_t max_rows(const pyllm_plan *plan, const pyllm_tensor *tensor) {
-    return tensor->layout.rows == PYLLM_ROWS_NONE ? 1 : plan->max_tokens;
+    pyllm_rows rows = tensor->layout.rows;
+    return rows == PYLLM_ROWS_NONE ? 1 : rows == PYLLM_ROWS_TOKENS ? plan->max_tokens : plan->max_outputs;
 }

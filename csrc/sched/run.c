@@ -2,6 +2,7 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "graph/ops.h"
+#include "sample/chain.h"
 #include "sched/plan.h"
 
 static const double SECONDS_BETWEEN_POLLS = 0.1;
@@ -31,11 +32,17 @@ static pyllm_status check_batch(const pyllm_plan *plan, const pyllm_batch *batch
         tokens += batch->token_counts[index];
     }
     REQUIRE(tokens <= plan->max_tokens, "batch: the plan takes at most %d tokens", plan->max_tokens);
-    REQUIRE(batch->output_row_count >= 0 && batch->output_row_count <= plan->max_tokens,
-            "batch: the plan gives at most %d output rows", plan->max_tokens);
+    REQUIRE(batch->output_row_count >= 0 && batch->output_row_count <= plan->max_outputs,
+            "batch: the plan gives at most %d output rows", plan->max_outputs);
     for (int index = 0; index < batch->output_row_count; index++)
         REQUIRE(batch->output_rows[index] >= 0 && batch->output_rows[index] < tokens,
                 "batch: output row %d is not one of its tokens", batch->output_rows[index]);
+    for (int index = 0; plan->sampled && index < batch->output_row_count; index++) {
+        const pyllm_sampling *sampling = batch->samplings ? batch->samplings[index] : NULL;
+        REQUIRE(sampling && sampling->vocabulary_size == last_size(plan->sampled->inputs[0]),
+                "batch: output row %d has no sampling for this vocabulary", index);
+        TRY(check_sampling(sampling));
+    }
     return PYLLM_OK;
 }
 
@@ -75,6 +82,7 @@ static pyllm_status prepare_step(pyllm_plan *plan, const pyllm_batch *batch) {
     step->row_counts[PYLLM_ROWS_TOKENS] = row;
     step->row_counts[PYLLM_ROWS_OUTPUTS] = batch->output_row_count;
     step->output_rows = batch->output_rows;
+    step->samplings = batch->samplings;
     step->bad_index = NULL;
     for (int index = 0; index < plan->input_count; index++)
         bind(plan->inputs[index], batch->inputs[index]);
@@ -95,7 +103,10 @@ static pyllm_status show_observed(pyllm_plan *plan, int stage, const pyllm_hooks
 
 static pyllm_status compute(pyllm_plan *plan, const pyllm_hooks *hooks) {
     double last_poll = monotonic_seconds();
+    int sampling_stage = plan->sampled && hooks->before_sampling ? plan->notes[plan->sampled->index].stage : -1;
     for (int stage = 0; stage < plan->stage_count; stage++) {
+        if (stage == sampling_stage && !hooks->before_sampling(hooks->user))
+            return FAIL(PYLLM_CANCELLED, "the step was stopped before sampling");
         plan->backend->interface->run(plan->backend, &plan->stages[stage], &plan->step);
         const pyllm_tensor *failed = plan->step.bad_index;
         REQUIRE(!failed, "%s: an index is outside a weight of %s", op_table[failed->op].name,

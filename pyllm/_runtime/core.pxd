@@ -1,5 +1,5 @@
 # The part of pyllm.h that the per-step path uses.
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 
 cdef extern from "pyllm.h" nogil:
@@ -19,13 +19,94 @@ cdef extern from "pyllm.h" nogil:
     ctypedef struct pyllm_cache
     ctypedef struct pyllm_sequence
     ctypedef struct pyllm_plan
-    ctypedef struct pyllm_sampler
 
     ctypedef struct pyllm_layout:
         pyllm_type type
         pyllm_rows rows
         int rank
         int64_t shape[4]
+
+    ctypedef enum pyllm_sampler_kind:
+        PYLLM_SAMPLER_MASK
+        PYLLM_SAMPLER_BIAS
+        PYLLM_SAMPLER_PENALTIES
+        PYLLM_SAMPLER_DRY
+        PYLLM_SAMPLER_TOP_N_SIGMA
+        PYLLM_SAMPLER_TOP_K
+        PYLLM_SAMPLER_TYPICAL
+        PYLLM_SAMPLER_TOP_P
+        PYLLM_SAMPLER_MIN_P
+        PYLLM_SAMPLER_XTC
+        PYLLM_SAMPLER_TEMPERATURE
+        PYLLM_SAMPLER_GREEDY
+        PYLLM_SAMPLER_DIST
+        PYLLM_SAMPLER_MIROSTAT
+        PYLLM_SAMPLER_MIROSTAT_2
+        PYLLM_SAMPLER_ADAPTIVE_P
+        PYLLM_SAMPLER_KIND_COUNT
+    ctypedef enum pyllm_sampling_fault:
+        PYLLM_FAULT_NONE
+        PYLLM_FAULT_NAN
+        PYLLM_FAULT_INFINITY
+        PYLLM_FAULT_NO_CANDIDATES
+    enum: PYLLM_MAX_RANKED
+
+    ctypedef struct pyllm_bias_options:
+        int32_t count
+        const int32_t *tokens
+        const float *values
+
+    ctypedef struct pyllm_penalty_options:
+        int32_t window
+        float repetition, frequency, presence
+
+    ctypedef struct pyllm_dry_options:
+        int32_t window, allowed_length
+        double multiplier, base
+        int32_t breaker_count, breaker_width
+        const int32_t *breakers
+
+    ctypedef struct pyllm_xtc_options:
+        double probability, threshold
+
+    ctypedef struct pyllm_temperature_options:
+        double value, spread, exponent
+
+    ctypedef struct pyllm_feedback_options:
+        double target, rate
+        int32_t fitted
+
+    ctypedef struct pyllm_sampler:
+        pyllm_sampler_kind kind
+        int32_t min_keep
+        uint64_t seed, stream
+        const uint32_t *mask
+        int32_t k
+        double p, sigmas
+        pyllm_bias_options bias
+        pyllm_penalty_options penalties
+        pyllm_dry_options dry
+        pyllm_xtc_options xtc
+        pyllm_temperature_options temperature
+        pyllm_feedback_options feedback
+
+    ctypedef struct pyllm_sampling:
+        int32_t vocabulary_size
+        const pyllm_sampler *samplers
+        int32_t sampler_count
+        const int32_t *history
+        int32_t history_length
+        uint64_t draw
+        double state
+        int32_t *candidate_tokens
+        float *candidate_logits
+        int32_t score_count
+        int32_t *scored_tokens
+        float *scores
+        float *all_scores
+        pyllm_sampling_fault fault
+        int32_t token, candidate_count
+        double next_state
 
     ctypedef struct pyllm_plan_options:
         int32_t max_tokens
@@ -34,6 +115,7 @@ cdef extern from "pyllm.h" nogil:
         pyllm_tensor **observed
         int observed_count
         bool unfused
+        int32_t max_outputs
 
     ctypedef struct pyllm_batch:
         int32_t sequence_count
@@ -43,18 +125,13 @@ cdef extern from "pyllm.h" nogil:
         const int32_t *output_rows
         const void **inputs
         void **outputs
+        pyllm_sampling **samplings
 
     ctypedef struct pyllm_hooks:
         bool (*on_eval)(void *user, int index, void *data, int64_t rows) noexcept nogil
         bool (*keep_going)(void *user) noexcept nogil
+        bool (*before_sampling)(void *user) noexcept nogil
         void *user
-
-    ctypedef struct pyllm_sampling:
-        int32_t top_k
-        float top_p
-        float min_p
-        float temperature
-        uint64_t seed
 
     const char *pyllm_last_error()
     const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *)
@@ -80,6 +157,4 @@ cdef extern from "pyllm.h" nogil:
     size_t pyllm_plan_buffer_bytes(const pyllm_plan *)
     pyllm_status pyllm_plan_run(pyllm_plan *, const pyllm_batch *, const pyllm_hooks *)
 
-    pyllm_status pyllm_sampler_create(int32_t vocabulary_size, pyllm_sampler **)
-    void pyllm_sampler_free(pyllm_sampler *)
-    pyllm_status pyllm_sample(pyllm_sampler *, const pyllm_sampling *, const float *logits, uint64_t draw, int32_t *)
+    pyllm_status pyllm_sample(const pyllm_backend *, pyllm_sampling *, const float *, const int32_t *tokens, int32_t)

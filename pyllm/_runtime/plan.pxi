@@ -1,18 +1,3 @@
-from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.bytearray cimport PyByteArray_AS_STRING
-from cpython.exc cimport PyErr_CheckSignals
-from libc.string cimport memcpy
-
-
-cdef void *address(array, int flags=0) except? NULL:
-    """Where an array's data is, for as long as the array lives."""
-    cdef Py_buffer view
-    PyObject_GetBuffer(array, &view, PyBUF_C_CONTIGUOUS | flags)
-    cdef void *data = view.buf
-    PyBuffer_Release(&view)
-    return data
-
-
 @cython.final
 @cython.internal
 cdef class Integers:
@@ -71,6 +56,7 @@ cdef class Call:
     """What the hooks share during one step."""
 
     cdef list observed
+    cdef tuple samplings
     cdef object on_eval, error
 
     cdef int show(self, int index, void *data, int64_t rows) except -1:
@@ -92,6 +78,15 @@ cdef bool on_eval_hook(void *user, int index, void *data, int64_t rows) noexcept
     return (<Call>user).error is None
 
 
+cdef bool sampling_hook(void *user) noexcept with gil:
+    try:
+        for sampling in (<Call>user).samplings:
+            (<Sampling>sampling).wait()
+    except BaseException as error:
+        (<Call>user).error = error
+    return (<Call>user).error is None
+
+
 cdef bool signal_hook(void *user) noexcept with gil:
     try:
         PyErr_CheckSignals()
@@ -108,7 +103,7 @@ cdef class Plan:
     cdef list inputs, outputs, observed
     cdef bint running
 
-    def __cinit__(self, graph, backend, outputs, int32_t max_tokens, observed=(), bint fuse=True):
+    def __cinit__(self, graph, backend, outputs, int32_t max_tokens, observed=(), bint fuse=True, int32_t max_outputs=0):
         self.graph, self.backend = graph, backend
         self.inputs = [Port(tensor) for tensor in graph.inputs]
         self.outputs = [Port(tensor) for tensor in outputs]
@@ -119,7 +114,7 @@ cdef class Plan:
         for index, port in enumerate(self.outputs + self.observed):
             tensors[index] = (<Port>port).tensor
         cdef pyllm_plan_options options = pyllm_plan_options(
-            max_tokens, tensors, len(self.outputs), tensors + len(self.outputs), len(self.observed), not fuse
+            max_tokens, tensors, len(self.outputs), tensors + len(self.outputs), len(self.observed), not fuse, max_outputs
         )
         check(pyllm_plan_create(
             <pyllm_graph *>unwrap(graph, "pyllm_graph"),
@@ -139,9 +134,9 @@ cdef class Plan:
     def buffer_bytes(self):
         return pyllm_plan_buffer_bytes(self.pointer)
 
-    def run(self, sequences, token_counts, inputs, output_rows=(), on_eval=None, outputs=None):
+    def run(self, sequences, token_counts, inputs, output_rows=(), on_eval=None, outputs=None, samplings=()):
         # These copies keep everything alive while the GIL is released.
-        cdef tuple members = tuple(sequences), sources = tuple(inputs)
+        cdef tuple members = tuple(sequences), sources = tuple(inputs), jobs = tuple(samplings)
         cdef Integers counts = Integers(token_counts), rows = Integers(output_rows)
         cdef int64_t token_count = counts.total, row_count = rows.size
         if outputs is None:
@@ -149,11 +144,16 @@ cdef class Plan:
         cdef list results = list(outputs)
         if (counts.size, len(sources), len(results)) != (len(members), len(self.inputs), len(self.outputs)):
             raise ArgumentError("a step needs a count for each sequence, and an array for each input and output")
+        if jobs and len(jobs) != row_count:
+            raise ArgumentError("a step that samples needs a sampling for each output row")
 
-        table = bytearray(sizeof(void *) * (len(members) + len(sources) + len(results)))
+        table = bytearray(sizeof(void *) * (len(members) + len(sources) + len(results) + len(jobs)))
         cdef void **pointers = <void **>PyByteArray_AS_STRING(table)
         cdef void **input_pointers = pointers + len(members)
         cdef void **output_pointers = input_pointers + len(sources)
+        cdef void **sampling_pointers = NULL
+        if jobs:
+            sampling_pointers = output_pointers + len(results)
         cdef Py_ssize_t index
         for index in range(len(members)):
             pointers[index] = (<Sequence?>members[index]).pointer
@@ -163,6 +163,8 @@ cdef class Plan:
             output_pointers[index] = (<Port>self.outputs[index]).checked_address(
                 results[index], token_count, row_count, PyBUF_WRITABLE
             )
+        for index in range(len(jobs)):
+            sampling_pointers[index] = &(<Sampling?>jobs[index]).value
         cdef pyllm_batch batch = pyllm_batch(
             len(members),
             <pyllm_sequence **>pointers,
@@ -171,16 +173,20 @@ cdef class Plan:
             rows.values,
             <const void **>input_pointers,
             output_pointers,
+            <pyllm_sampling **>sampling_pointers,
         )
-        self.run_batch(&batch, on_eval)
+        self.run_batch(&batch, on_eval, jobs)
         return results
 
-    cdef int run_batch(self, const pyllm_batch *batch, on_eval) except -1:
+    cdef int run_batch(self, const pyllm_batch *batch, on_eval, tuple samplings) except -1:
         cdef Call call = Call()
-        call.observed, call.on_eval = self.observed, on_eval
-        cdef pyllm_hooks hooks = pyllm_hooks(NULL, signal_hook, <void *>call)
+        call.observed, call.on_eval, call.samplings = self.observed, on_eval, samplings
+        cdef pyllm_hooks hooks = pyllm_hooks(NULL, signal_hook, NULL, <void *>call)
         if on_eval is not None:
             hooks.on_eval = on_eval_hook
+        for sampling in samplings:
+            if (<Sampling>sampling).pending:
+                hooks.before_sampling = sampling_hook
 
         if self.running:
             raise StateError("the plan is already running")

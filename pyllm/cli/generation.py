@@ -1,4 +1,4 @@
-"""The options that shape a prompt and its reply."""
+"""The options that shape a prompt, and the model that reads it."""
 
 import json
 import math
@@ -12,37 +12,7 @@ from typer import Option
 from pyllm import Adapter, Model
 from pyllm.cli.inputs import read_file
 from pyllm.cli.options import pairs
-from pyllm.engine.sampling import GenerateOptions
 from pyllm.errors import ArgumentError
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How tokens are chosen, and until when. What is left out follows the model's recommendation."""
-
-    max_tokens: Annotated[
-        int, Option("--max-tokens", "--n-predict", "--predict", "-n", min=-2, help="A reply's limit. -1: none.")
-    ] = -1
-    temperature: Annotated[float | None, Option("--temperature", "--temp", help="0 is greedy.")] = None
-    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest tokens. 0: all.")] = None
-    top_p: Annotated[float | None, Option(help="Keep the likeliest tokens, up to this total. 1: all.")] = None
-    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest. 0: none.")] = None
-    seed: Annotated[int, Option("--seed", "-s", min=-1, help="-1: a fresh one.")] = -1
-    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the reply before this text. Repeatable.")] = None
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the turn.")] = False
-
-    @property
-    def options(self) -> GenerateOptions:
-        return {
-            "max_tokens": None if self.max_tokens < 0 else self.max_tokens,
-            "temperature": self.temperature,
-            "top_k": self.top_k,
-            "top_p": self.top_p,
-            "min_p": self.min_p,
-            "seed": None if self.seed < 0 else self.seed,
-            "stop": self.stop or None,
-            "ignore_eos": self.ignore_eos,
-        }
 
 
 @dataclass(frozen=True)

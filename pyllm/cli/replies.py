@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pyllm import Chunk, Model, Usage
 from pyllm.cli.generation import TemplateOptions
-from pyllm.cli.terminal import note, write
+from pyllm.cli.terminal import aside, note, write
 from pyllm.engine.sampling import GenerateOptions
 from pyllm.text import encode_chat, encode_prompt
 
@@ -34,11 +34,17 @@ class Replier:
         note("prompt tokens: " + " ".join(f"{token}:{self.model.tokenizer.piece(token)!r}" for token in tokens))
 
     def _show(self, chunks: Iterator[Chunk]) -> None:
+        is_reasoning = False
         try:
             for chunk in chunks:
+                if chunk.reasoning or (is_reasoning and chunk.text):
+                    aside(chunk.reasoning + "\n" * bool(chunk.text))
+                    is_reasoning = not chunk.text
                 self.text += chunk.text
                 write(chunk.text)
         finally:
+            if is_reasoning:
+                aside("\n")
             if self.text and not self.text.endswith("\n"):
                 write("\n")
         assert chunk.usage is not None

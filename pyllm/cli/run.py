@@ -9,9 +9,10 @@ from typer import Argument, Option
 
 from pyllm.cli import inputs
 from pyllm.cli.chat import Chat
-from pyllm.cli.generation import Adapters, Sampling, Template
+from pyllm.cli.generation import Adapters, Template
 from pyllm.cli.options import Loading, Source
 from pyllm.cli.replies import Replier
+from pyllm.cli.sampling import Sampling
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError, UnsupportedError
 
@@ -39,18 +40,18 @@ def run(
         raise ArgumentError(
             "--raw uses no chat template, so it cannot take --system, --chat-template or --template-arg"
         )
-    template_options = template.read()
+    template_options, options = template.read(), sampling.read()
     text = _gather(flagged_prompt if prompt is None else prompt, file)
     if raw and text is None:
         raise ArgumentError("--raw needs a prompt to continue")
 
     started = time.perf_counter()
     with loading.load(source) as model:
-        if not model._has_logits:
+        if not model._generates:
             raise UnsupportedError(f"this {model.architecture} model does not generate text; use `pyllm embed`")
         # Models with an encoder take instructions as they are, and have no template.
         raw |= model._has_encoder and not template.is_given
-        options = sampling.options | {"lora": adapters.load(model) or None}
+        options["lora"] = adapters.load(model) or None
         if verbose:
             note(f"loaded {name} in {time.perf_counter() - started:.2f} s, with a context of {model.n_ctx} tokens")
         replier = Replier(model, options, template_options, verbose)

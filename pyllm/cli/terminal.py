@@ -24,6 +24,12 @@ def note(message: str) -> None:
     print(printable(message).replace("\n", " "), file=sys.stderr, flush=True)
 
 
+def aside(text: str) -> None:
+    """Writes a model's text to stderr, where it is seen but not piped on. A terminal shows it faint."""
+    shown = printable(text.replace("\r", ""))
+    print(f"\x1b[2m{shown}\x1b[0m" if sys.stderr.isatty() else shown, end="", file=sys.stderr, flush=True)
+
+
 def write(text: str) -> None:
     """Writes to stdout at once. A pipe or a file gets the exact text, in UTF-8."""
     if sys.stdout.isatty():

@@ -18,6 +18,9 @@ from pyllm.engine.observer import Observer
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work, parse_input
 from pyllm.errors import ArgumentError, ContextFullError, StateError, UnsupportedError
+from pyllm.samplers import Candidates, SamplerChain
+from pyllm.samplers.pipeline import Outcome
+from pyllm.text import Tokenizer
 
 
 class Context:
@@ -26,7 +29,10 @@ class Context:
     Get one from `Model.context`. It serves one call at a time, and a call that fails changes nothing.
     """
 
-    def __init__(self, network: Network, runner: Runner, observer: Observer | None, adapters: Mix = ()) -> None:
+    def __init__(
+        self, network: Network, runner: Runner, tokenizer: Tokenizer | None, observer: Observer | None, adapters: Mix
+    ) -> None:
+        self._tokenizer = tokenizer
         self._runner: Runner | None = runner
         self._settings = runner.settings
         self._sizes = network.config.vocabulary_size, network.input_width
@@ -75,12 +81,36 @@ class Context:
         self, batch: Mapping[int, TokensOrEmbeddings], logits: str = "last"
     ) -> dict[int, NDArray[np.float32]]:
         """`decode` for several sequences, from {seq: ids} to {seq: logits}. It is faster, and gives the same bits."""
-        if not isinstance(batch, Mapping):
-            raise ArgumentError(f"the batch must map sequence numbers to token ids, not be a {type(batch).__name__}")
-        logits = arguments.choice("logits", logits, ("last", "all", "none"))
-        if not self._has_logits:
-            raise UnsupportedError("the model gives no logits; call embed, or trace to see its tensors")
-        return self._append(batch, logits)
+        self._check_batch(batch)
+        return self._append(batch, arguments.choice("logits", logits, ("last", "all", "none")))
+
+    def sample(self, ids: TokensOrEmbeddings, chain: SamplerChain, seq: int = 0) -> int | Candidates:
+        """Append token ids to a sequence, and run a chain on the last logits, as the tail of the same step.
+
+        It returns what `chain.sample(ctx.decode(ids))` would: the token, or the candidates if no sampler chooses.
+        """
+        return self.sample_batch({_number(seq): ids}, {seq: chain})[seq]
+
+    def sample_batch(
+        self, batch: Mapping[int, TokensOrEmbeddings], chains: Mapping[int, SamplerChain]
+    ) -> dict[int, int | Candidates]:
+        """`sample` for several sequences, each with a chain of its own."""
+        self._check_batch(batch)
+        for seq in batch:
+            if not isinstance(chains, Mapping) or not isinstance(chains.get(seq), SamplerChain):
+                raise ArgumentError(f"sequence {seq} needs a SamplerChain")
+        if len({id(chains[seq]) for seq in batch}) < len(batch):
+            raise ArgumentError("a chain serves one sequence, so give the others clones of it")
+        outcomes: dict[int, Outcome] = {}
+        with self._appending(batch, "last") as (runner, works, numbers):
+            pipelines = {seq: chains[seq]._bind(self._sizes[0], self._tokenizer) for seq in works}
+            begun = {seq: pipeline.begin() for seq, pipeline in pipelines.items()}
+            runner.sample(
+                [work._replace(samplings=[begun[seq]]) for seq, work in works.items()],
+                numbers,
+                then=lambda: outcomes.update({seq: pipelines[seq].finish(begun[seq]) for seq in works}),
+            )
+        return {seq: pipelines[seq].conclude(outcome) for seq, outcome in outcomes.items()}
 
     def length(self, seq: int = 0) -> int:
         """The number of tokens in a sequence."""
@@ -166,23 +196,37 @@ class Context:
     def _sequence(self, runner: Runner, seq: int) -> Sequence:
         return self._sequences[seq] if _number(seq) in self._sequences else Sequence(runner.cache)
 
+    def _check_batch(self, batch: object) -> None:
+        if not isinstance(batch, Mapping):
+            raise ArgumentError(f"the batch must map sequence numbers to token ids, not be a {type(batch).__name__}")
+        if not self._has_logits:
+            raise UnsupportedError("the model gives no logits; call embed, or trace to see its tensors")
+
     def _append(self, batch: Mapping[int, TokensOrEmbeddings], wanted: str) -> dict[int, NDArray[np.float32]]:
+        with self._appending(batch, wanted) as (runner, works, numbers):
+            rows = runner.run(list(works.values()), numbers)
+        results, done = {}, 0
+        for seq, work in works.items():
+            results[seq] = rows[done : done + work.wanted]
+            done += work.wanted
+        return results
+
+    @contextlib.contextmanager
+    def _appending(
+        self, batch: Mapping[int, TokensOrEmbeddings], wanted: str
+    ) -> Iterator[tuple[Runner, dict[int, Work], dict[Sequence, int] | None]]:
+        """Gives the works to run, with their numbers if anyone watches, and afterwards records them."""
         with self._use() as runner:
             works = {_number(seq): self._work(runner, seq, ids, wanted) for seq, ids in batch.items()}
             observer = self._observer
             replacements = observer and observer.replacements
-            numbers = {work.sequence: seq for seq, work in works.items()} if observer else None
-            rows = runner.run(list(works.values()), numbers)
+            yield runner, works, {work.sequence: seq for seq, work in works.items()} if observer else None
             is_unchanged = replacements == (observer and observer.replacements)
-            results, done = {}, 0
             for seq, work in works.items():
                 self._sequences[seq] = work.sequence
                 tokens = self._repeatable.setdefault(seq, [])
                 if is_unchanged and not work.extras and len(tokens) + len(work.tokens) == len(work.sequence):
                     tokens += work.tokens.tolist()
-                results[seq] = rows[done : done + work.wanted]
-                done += work.wanted
-            return results
 
     def _work(self, runner: Runner, seq: int, ids: TokensOrEmbeddings, wanted: str) -> Work:
         sequence = self._sequence(runner, seq)

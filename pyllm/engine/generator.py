@@ -2,20 +2,37 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
-from pyllm.engine.request import Outbox, Prompt, Request
+from pyllm.engine.request import Prompt, Request
 from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner
-from pyllm.engine.sampling import GenerateSettings, recommended_sampling
+from pyllm.engine.sampling import GenerateSettings, ReplyOptions, among
+from pyllm.engine.transcript import Outbox, Transcript
 from pyllm.engine.work import parse_input
 from pyllm.errors import ContextFullError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
-from pyllm.text import TextStream, Tokenizer
+from pyllm.samplers import Grammar, SamplerChain
+from pyllm.samplers.chain import Link
+from pyllm.samplers.recipe import recommended_sampling
+from pyllm.text import Tokenizer
+from pyllm.text.grammar import Constraint
+from pyllm.text.replies import ReplyReader, prepare_reply
+from pyllm.text.tokenizer import starts_text
+
+
+class _Opening(NamedTuple):
+    """How one completion starts."""
+
+    prompt: Prompt
+    constraint: Constraint | None
+    reader: ReplyReader | None
+    continued: Sequence[int]
+    """The tokens whose text it continues, if it does."""
 
 
 class Generator:
@@ -40,24 +57,55 @@ class Generator:
         self._loop: StepLoop | None = None
         self._lock = threading.Lock()
 
-    def stream(self, prompts: Sequence[object], options: Mapping[str, Any], *, continues_text: bool) -> Iterator[Chunk]:
+    def complete(self, prompts: Sequence[object], options: Mapping[str, Any]) -> Iterator[Chunk]:
         """Bad arguments raise at once. The work starts when the first chunk is asked for."""
-        return self._submit(prompts, GenerateSettings.parse(options, self._recommended), Request, continues_text)
-
-    def _submit(
-        self, prompts: Sequence[object], settings: GenerateSettings, make: Callable[..., Request], continues_text: bool
-    ) -> Iterator[Chunk]:
-        outbox = Outbox()
+        settings, make = self._parse(options)
         if settings.stop and not self._tokenizer:
             raise UnsupportedError("the model has no vocabulary, so it cannot watch for stop strings")
-        requests = []
-        for index, given in enumerate(prompts):
-            prompt, source, text = self._checked(given), None, None
-            if self._decoder_start:
-                prompt, source = self._decoder_start, prompt
-            if self._tokenizer:
-                before = prompt.tokens.tolist() if continues_text and not source and not prompt.extras else ()
-                text = TextStream(self._tokenizer, stop=settings.stop, prompt=before)
+        openings = []
+        for prompt in map(self._checked, prompts):
+            continued = () if self._decoder_start or prompt.extras else prompt.tokens[-3:].tolist()
+            reader = ReplyReader(self._tokenizer, settings.stop, continued) if self._tokenizer else None
+            openings.append(_Opening(prompt, settings.constraint, reader, continued))
+        return self._submit(openings, settings, make)
+
+    def reply(self, tokenizer: Tokenizer, conversations: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Chunk]:
+        """`complete` for conversations."""
+        own = among(ReplyOptions, options)
+        settings, make = self._parse({name: value for name, value in options.items() if name not in own})
+        openings = []
+        for messages in conversations:
+            reply = prepare_reply(tokenizer, messages, constraint=settings.constraint, **own)
+            continued = reply.prompt if own.get("continue_final_message") else ()
+            reader = reply.reader(settings.stop)
+            openings.append(_Opening(self._checked(reply.prompt), reply.constraint, reader, continued))
+        return self._submit(openings, settings, make)
+
+    def close(self) -> None:
+        with self._lock:
+            if self._loop is not None:
+                self._loop.close()
+            self._make_runner = self._loop = None
+
+    def _parse(self, options: Mapping[str, Any]) -> tuple[GenerateSettings, Callable[..., Request]]:
+        """The settings of a call, and what makes its requests."""
+        return GenerateSettings.parse(options, self._recommended), Request
+
+    def _links(self, settings: GenerateSettings, constraint: Constraint | None) -> list[Link]:
+        return settings.links(constraint)
+
+    def _submit(
+        self, openings: Sequence[_Opening], settings: GenerateSettings, make: Callable[..., Request]
+    ) -> Iterator[Chunk]:
+        outbox, requests = Outbox(), []
+        for index, opening in enumerate(openings):
+            prompt, source = (self._decoder_start, opening.prompt) if self._decoder_start else (opening.prompt, None)
+            if settings.prompt_logprobs is not None and (source or prompt.extras):
+                raise UnsupportedError("prompt_logprobs needs a prompt of tokens that the model predicts, one by one")
+            chain = SamplerChain(self._links(settings, opening.constraint))
+            chain.reset(() if prompt.extras else prompt.tokens)
+            is_start = self._tokenizer is None or starts_text(self._tokenizer, opening.continued)
+            parser = next((link._constraint for link in chain if isinstance(link, Grammar)), None)
             requests.append(
                 make(
                     prompt,
@@ -65,18 +113,11 @@ class Generator:
                     source=source,
                     n_ctx=self._n_ctx,
                     end_ids=self._end_ids,
-                    text=text,
-                    outbox=outbox,
-                    index=index,
+                    pipeline=chain._bind(self._sizes[0], self._tokenizer, starts_text=is_start),
+                    transcript=Transcript(outbox, index, settings, opening.reader, parser),
                 )
             )
         return self._step_loop().stream(requests, outbox)
-
-    def close(self) -> None:
-        with self._lock:
-            if self._loop is not None:
-                self._loop.close()
-            self._make_runner = self._loop = None
 
     def _checked(self, given: object) -> Prompt:
         prompt = Prompt(*parse_input(given, *self._sizes))

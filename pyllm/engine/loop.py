@@ -4,12 +4,11 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-import numpy as np
-
-from pyllm._runtime import Sampler, Sequence
-from pyllm.engine.request import Outbox, Request
+from pyllm._runtime import Sequence
+from pyllm.engine.request import Request
 from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner
+from pyllm.engine.transcript import Outbox
 from pyllm.engine.work import Work
 from pyllm.errors import CancelledError, ContextFullError, Error, StateError
 
@@ -25,7 +24,6 @@ class StepLoop:
 
     def __init__(self, runner: Runner) -> None:
         self._runner: Runner | None = runner
-        self._sampler = Sampler(runner.output_width)
         self._turn = threading.Condition()
         self._stepper: int | None = None
         self._waiting: deque[Request] = deque()
@@ -100,15 +98,14 @@ class StepLoop:
         self._admit(runner)
         works = self._fill_batch(runner.settings.batch_size)
         try:
-            logits, done = runner.run(list(works.values())), 0
+            runner.sample(list(works.values()))
         except ContextFullError as error:
             self._make_room(error)
             return
         for request, work in works.items():
             if work.wanted:
-                done += work.wanted
                 try:
-                    request.advance(self._sampler, logits[done - work.wanted : done])
+                    request.advance(work)
                 except Error as error:
                     request.fail(error)
                 except BaseException:  # Such as Ctrl-C. The request may be another caller's, and is now half updated.
@@ -148,7 +145,7 @@ class StepLoop:
         tokens, sequence = self._latest or ([], Sequence(runner.cache))
         self._latest = None
         is_alike = request.is_shareable and request.scales == self._latest_scales
-        limit = min(len(sequence), len(request.tokens) - 1) if is_alike else 0
+        limit = min(len(sequence), request.first_wanted) if is_alike else 0
         _rewind_at_least(sequence, next((i for i in range(limit) if tokens[i] != request.tokens[i]), limit))
         if request.generated == 0:
             request.cached_tokens = len(sequence)
@@ -158,17 +155,11 @@ class StepLoop:
         """Those with the fewest tokens left to read go first, so that a long prompt never stalls a stream."""
         works: dict[Request, Work] = {}
         for request, sequence in sorted(self._running.items(), key=lambda item: len(item[0].tokens) - len(item[1])):
-            if len(sequence) == len(request.tokens):  # An interrupt came between the logits and the choice.
-                _rewind_at_least(sequence, len(sequence) - 1)
-            start, extras = len(sequence), request.prompt.extras
-            # A piece of work has the prompt's extras for all its tokens or for none.
-            has_extras = extras and start < len(request.prompt.tokens)
-            rows = slice(start, min(start + room, len(request.prompt.tokens if has_extras else request.tokens)))
-            if tokens := request.tokens[rows]:
-                own = {name: values[rows] for name, values in extras.items() if has_extras}
-                wanted = int(rows.stop == len(request.tokens))
-                works[request] = Work(sequence, np.array(tokens, np.int32), wanted, own, request.adapters)
-                room -= len(tokens)
+            if len(sequence) > request.first_wanted:  # An interrupt came between the logits and the choice.
+                _rewind_at_least(sequence, request.first_wanted)
+            if room > 0:
+                works[request] = request.work(sequence, room)
+                room -= len(works[request].tokens)
         return works
 
     def _make_room(self, error: ContextFullError) -> None:

@@ -1,5 +1,6 @@
 """A loaded model, and the calls that most programs need."""
 
+import functools
 import os
 import threading
 import types
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm import arguments, formats
-from pyllm.arguments import TokensOrEmbeddings
+from pyllm.arguments import TokenIds, TokensOrEmbeddings
 from pyllm.engine.adapter import Adapter, Lora, checked_scale, parse_mix, scales_of
 from pyllm.engine.adapter_loader import load_factors
 from pyllm.engine.context import Context
@@ -23,15 +24,14 @@ from pyllm.engine.options import ContextOptions, ContextSettings, given
 from pyllm.engine.results import Chunk, Completion, collect
 from pyllm.engine.runner import Runner
 from pyllm.engine.sampling import ChatOptions, GenerateOptions
+from pyllm.engine.scorer import Scorer
 from pyllm.engine.unmasking import Unmasker
 from pyllm.errors import ArgumentError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
-from pyllm.text import Tokenizer, encode_chat, encode_prompt
+from pyllm.text import Tokenizer, encode_continuation, encode_prompt
 
 Prompt: TypeAlias = str | TokensOrEmbeddings
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-
-_TEMPLATE_OPTIONS = ("chat_template", "template_args", "continue_final_message", "parse_special")
 
 
 class Model:
@@ -48,9 +48,11 @@ class Model:
         self._options = options
         self._settings = settings = ContextSettings.parse(options, network.config.context_length)
         kind = Unmasker if network.architecture.unmasks else Generator
-        self._generator = kind(network, tokenizer, settings.n_ctx, lambda: Runner.of(network, backend_name, settings))
+        make_runner = functools.partial(Runner.of, network, backend_name, settings)
+        self._generator = kind(network, tokenizer, settings.n_ctx, make_runner)
+        self._scorer = Scorer(network, settings.n_ctx, make_runner)
         self._embedder = Embedder(network, tokenizer, backend_name, options)
-        self._has_logits = network.generates
+        self._generates = network.generates
         self._has_encoder = isinstance(network.architecture, EncoderDecoder)
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
@@ -99,13 +101,13 @@ class Model:
         self, prompt: Prompt | Sequence[Prompt], *, stream: bool = False, **options: Unpack[GenerateOptions]
     ) -> Completion | list[Completion] | Iterator[Chunk]:
         """Continue a text, token ids or embeddings. A list of prompts runs together, and gives a list."""
-        self._require_logits("generate")
+        self._require_generation("generate")
         self._require_own(options.get("lora"))
         is_list = _is_list_of(prompt, str | Sequence | np.ndarray)
         prompts: Any = prompt if is_list else [prompt]
         encoded = [self._encode(each) if isinstance(each, str) else each for each in prompts]
-        chunks = self._generator.stream(encoded, options, continues_text=True)
-        return chunks if arguments.flag("stream", stream) else _completions(chunks, len(encoded), is_list)
+        chunks = self._generator.complete(encoded, options)
+        return chunks if arguments.flag("stream", stream) else _completions(chunks, is_list)
 
     @overload
     def chat(
@@ -123,18 +125,22 @@ class Model:
         self, messages: Messages | Sequence[Messages], *, stream: bool = False, **options: Unpack[ChatOptions]
     ) -> Completion | list[Completion] | Iterator[Chunk]:
         """Reply to messages such as `[{"role": "user", "content": "Hi"}]`. A list of conversations gives a list."""
-        self._require_logits("chat")
+        self._require_generation("chat")
         self._require_own(options.get("lora"))
-        rest: dict[str, Any] = dict(options)
-        for name in ("json_schema", "tools"):
-            if rest.pop(name, None) not in (None, [], ()):
-                raise UnsupportedError(f"{name} is not supported")
-        template = {name: rest.pop(name) for name in _TEMPLATE_OPTIONS if name in rest}
         is_list = _is_list_of(messages, list | tuple)
         conversations: Any = messages if is_list else [messages]
-        encoded = [encode_chat(self.tokenizer, conversation, **template) for conversation in conversations]
-        chunks = self._generator.stream(encoded, rest, continues_text=bool(template.get("continue_final_message")))
-        return chunks if arguments.flag("stream", stream) else _completions(chunks, len(encoded), is_list)
+        chunks = self._generator.reply(self.tokenizer, conversations, options)
+        return chunks if arguments.flag("stream", stream) else _completions(chunks, is_list)
+
+    def score(self, prompt: Prompt, candidates: Sequence[str | TokenIds], *, lora: Lora = None) -> NDArray[np.float64]:
+        """For each candidate, the sum of the log-probabilities of its tokens, as the continuation of the prompt."""
+        self._require_generation("score")
+        self._require_own(lora)
+        if not isinstance(candidates, list | tuple | np.ndarray):
+            raise ArgumentError(f"candidates must be a list of texts or of token ids, not {type(candidates).__name__}")
+        encode = Tokenizer.encode if self._has_encoder else encode_continuation
+        targets = [encode(self.tokenizer, each) if isinstance(each, str) else each for each in candidates]
+        return self._scorer.score(self._encode(prompt) if isinstance(prompt, str) else prompt, targets, parse_mix(lora))
 
     @overload
     def embed(  # type: ignore[overload-overlap]
@@ -215,7 +221,7 @@ class Model:
             runner = Runner.of(network, self._backend_name, settings, logits=network.has_logits, observer=observer)
             if observer:
                 observer.check(runner.names)
-            self._contexts.add(context := Context(network, runner, observer, adapters))
+            self._contexts.add(context := Context(network, runner, self._tokenizer, observer, adapters))
         if options.get("n_ctx") is not None:
             settings.warn_beyond(self._config.context_length)
         return context
@@ -244,6 +250,7 @@ class Model:
         with self._lock:
             self._network = None
         self._generator.close()
+        self._scorer.close()
         self._embedder.close()
         for context in list(self._contexts):
             context.close()
@@ -269,8 +276,8 @@ class Model:
             if adapter not in self._adapters:
                 raise ArgumentError(f"{adapter} belongs to another Model; load it again with this one's load_lora")
 
-    def _require_logits(self, call: str) -> None:
-        if not self._has_logits:
+    def _require_generation(self, call: str) -> None:
+        if not self._generates:
             raise UnsupportedError(f"this {self.architecture} model cannot {call}: call embed, or rerank if it scores")
 
     def _encode(self, prompt: str) -> list[int]:
@@ -282,8 +289,8 @@ class Model:
         return encode_prompt(self.tokenizer, prompt)
 
 
-def _completions(chunks: Iterator[Chunk], count: int, is_list: bool) -> Completion | list[Completion]:
-    completions = collect(chunks, count)
+def _completions(chunks: Iterator[Chunk], is_list: bool) -> Completion | list[Completion]:
+    completions = collect(chunks)
     return completions if is_list else completions[0]
 
 

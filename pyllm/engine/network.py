@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pyllm import models, nn
-from pyllm._graph import TOKENS, Tensor, select_outputs
+from pyllm._graph import TOKENS, Tensor, sample, select_outputs
 from pyllm.engine.options import ContextSettings
 from pyllm.engine.quantization import Quantization
 from pyllm.errors import ArgumentError, ModelFileError
@@ -35,6 +35,8 @@ class Trace:
     output: Tensor
     encoder: "Trace | None" = None
     """What a sequence's source goes through."""
+    sampled: Tensor | None = None
+    """A token for each row of logits. Only a plan that samples has this tail."""
 
     @property
     def names(self) -> list[str]:
@@ -89,7 +91,10 @@ class Network:
                 return encoder
         batch = adapters.batch = nn.Batch()
         hidden = _wanted(architecture.forward(self._embedded(architecture, batch, entry), batch))
-        return Trace(batch, architecture.logits(hidden).named("logits") if entry.logits else hidden, encoder)
+        if not entry.logits:
+            return Trace(batch, hidden)
+        logits = architecture.logits(hidden).named("logits")
+        return Trace(batch, logits, encoder, sample(logits))
 
     def _build(self, settings: ContextSettings, weights: nn.Weights, inexact: bool) -> nn.Architecture:
         keys = self._keys.overridden(dict(settings.rope.values()))

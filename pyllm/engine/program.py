@@ -1,4 +1,4 @@
-"""A graph with its plan, and the few of those that are kept for work with embeddings or adapters."""
+"""A graph with its plans, and the few of those that are kept for work with embeddings or adapters."""
 
 import dataclasses
 import itertools
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm._graph import Backend
+from pyllm._graph import Backend, Tensor
 from pyllm._runtime import Plan, Sequence
 from pyllm.engine.network import Entry, Trace
 from pyllm.engine.observer import Observer
@@ -17,33 +17,53 @@ from pyllm.engine.work import Work, output_rows
 from pyllm.nn.adapters import Factors
 
 _MOST_VARIANTS = 8
+_MOST_LOGITS = 1 << 24
+
+
+def sampled_rows(vocabulary_size: int) -> int:
+    """The most rows that a step samples or scores. Their logits stay within the plan, and take 64 MB at most."""
+    return max(_MOST_LOGITS // vocabulary_size, 1)
 
 
 class Program:
-    """One graph and its plan, which is made again if a batch that cannot be cut is too large for it."""
+    """One graph and its plans, which are made again if a batch that cannot be cut is too large for them."""
 
     def __init__(self, trace: Trace, backend: Backend, size: int, observer: Observer | None) -> None:
-        self._trace, self._backend, self._observer = trace, backend, observer
+        self._trace, self._backend, self._observer, self._size = trace, backend, observer, size
         self._observed = observer.choose(trace.batch.graph.names) if observer else {}
         self._blank_rows = {name: np.zeros(x.shape[1:], x.dtype) for name, x in trace.batch.inputs.items()}
         del self._blank_rows["tokens"]
-        self._make_plan(size)
+        self.plan = self._make_plan(trace.output)
+        self._sampling_plan: Plan | None = None
+        self._tokens = np.empty(sampled_rows(trace.output.shape[-1]), np.int32)
 
-    def run(self, batch: list[Work], results: NDArray[np.float32], numbers: Mapping[Sequence, int] | None) -> int:
-        """Writes the batch's outputs to the first of `results`, and returns how many they are."""
+    def run(
+        self, batch: list[Work], results: NDArray[np.float32] | None, numbers: Mapping[Sequence, int] | None
+    ) -> int:
+        """Writes the batch's outputs to the first of `results`, or with None samples. Returns how many they are."""
         counts, rows = [len(work.tokens) for work in batch], output_rows(batch)
         if sum(counts) > self._size:
-            self._make_plan(1 << (sum(counts) - 1).bit_length())
+            self._size = 1 << (sum(counts) - 1).bit_length()
+            self.plan, self._sampling_plan = self._make_plan(self._trace.output), None
         inputs = [batch[0].tokens if len(batch) == 1 else np.concatenate([work.tokens for work in batch])]
         inputs += [np.concatenate([self._extra(work, name) for work in batch]) for name in self._blank_rows]
         on_eval = self._observer.watch(self._observed, batch, numbers) if self._observer and numbers else None
-        self.plan.run([work.sequence for work in batch], counts, inputs, rows, on_eval, [results[: len(rows)]])
+        plan, outputs = self._for_sampling(len(rows)) if results is None else (self.plan, results)
+        samplings = [sampling for work in batch for sampling in work.samplings]
+        plan.run([work.sequence for work in batch], counts, inputs, rows, on_eval, [outputs[: len(rows)]], samplings)
         return len(rows)
 
-    def _make_plan(self, size: int) -> None:
-        trace = self._trace
-        self.plan = Plan(trace.batch.graph, self._backend, [trace.output], size, list(self._observed.values()))
-        self._size = size
+    def _for_sampling(self, rows: int) -> tuple[Plan, NDArray[Any]]:
+        if rows > len(self._tokens):
+            self._tokens, self._sampling_plan = np.empty(rows, np.int32), None
+        if self._sampling_plan is None:
+            assert self._trace.sampled is not None
+            self._sampling_plan = self._make_plan(self._trace.sampled, len(self._tokens))
+        return self._sampling_plan, self._tokens
+
+    def _make_plan(self, output: Tensor, most_outputs: int = 0) -> Plan:
+        observed = list(self._observed.values())
+        return Plan(self._trace.batch.graph, self._backend, [output], self._size, observed, max_outputs=most_outputs)
 
     def _extra(self, work: Work, name: str) -> NDArray[Any]:
         if name in work.extras:

@@ -1,8 +1,6 @@
-"""One completion in progress: what it has generated, and when it ends."""
+"""One completion in progress: what the model has to read next, and when it ends."""
 
-import dataclasses
 import time
-from collections import deque
 from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
 from typing import Any, NamedTuple
@@ -10,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm._runtime import Sampler
-from pyllm.engine.results import Chunk, FinishReason, Usage
+from pyllm._runtime import Samplers, Sampling, Sequence
+from pyllm.engine.results import FinishReason, Logprob, Usage
 from pyllm.engine.sampling import GenerateSettings
+from pyllm.engine.transcript import Transcript
+from pyllm.engine.work import Work
 from pyllm.errors import Error
-from pyllm.text import TextStream
-
-Outbox = deque[Chunk | Error]
-"""Where the requests of one call leave their news."""
+from pyllm.samplers.pipeline import Pipeline
 
 
 class Prompt(NamedTuple):
@@ -35,9 +32,8 @@ class Request:
         source: Prompt | None = None,
         n_ctx: int,
         end_ids: AbstractSet[int],
-        text: TextStream | None,
-        outbox: Outbox,
-        index: int,
+        pipeline: Pipeline,
+        transcript: Transcript,
     ) -> None:
         self.tokens: list[int] = prompt.tokens.tolist()
         """The prompt, then what was generated."""
@@ -52,12 +48,11 @@ class Request:
         """Finished, failed or cancelled. Any thread may set this."""
         self._prompt_length = len(self.tokens)
         self._limit = min(n_ctx, len(self.tokens) + settings.max_tokens)
-        self._settings = dataclasses.replace(settings, adapters=())  # So that only `adapters` keeps them.
-        self._seed = settings.choose_seed()
+        self._top, self._prompt_top = settings.logprobs, settings.prompt_logprobs
+        self._unscored = 0 if settings.prompt_logprobs is None else len(self.tokens) - 1
         self._end_ids = frozenset() if settings.ignore_eos else end_ids
-        self._text = text
-        self._outbox = outbox
-        self._index = index
+        self._pipeline = pipeline
+        self._transcript = transcript
         self._started = self._answered = 0.0
 
     @property
@@ -69,39 +64,84 @@ class Request:
         """Whether its tokens and `scales` say all about its sequence, so that another request can take that over."""
         return not self.prompt.extras and self.source is None
 
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits it needs. Its sequence cannot be any longer."""
+        return len(self.tokens) - 1 - self._unscored
+
     def start(self) -> None:
         self._started = self._answered = time.perf_counter()
-        if len(self.tokens) >= self._limit:
-            self.finish("length")
+        if not self._unscored:
+            self._finish_if_due()
 
-    def advance(self, sampler: Sampler, logits: NDArray[np.float32]) -> None:
-        """Choose the next token from one row of logits, and finish if that is the end."""
-        settings = self._settings
-        token = sampler.choose(
-            logits[0], settings.temperature, settings.top_k, settings.top_p, settings.min_p, self._seed, self.generated
+    def work(self, sequence: Sequence, room: int) -> Work:
+        """The next tokens for the model to read, at most `room` of them, and what to do with their logits."""
+        start, last, extras = len(sequence), len(self.tokens) - 1, self.prompt.extras
+        # A piece of work has the prompt's extras for all its tokens or for none.
+        has_extras = extras and start < self._prompt_length
+        stop = min(start + room, self._prompt_length if has_extras else last + 1)
+        samplings = []
+        if self._unscored:
+            nothing = Samplers(self._pipeline.vocabulary_size, [])
+            targets = self.tokens[self.first_wanted + 1 : stop + 1]
+            samplings = [Sampling(nothing, top=self._prompt_top, target=target) for target in targets]
+        if stop > last:
+            samplings.append(self._pipeline.begin(self._top))
+        own = {name: values[start:stop] for name, values in extras.items()} if has_extras else {}
+        return Work(
+            sequence, np.array(self.tokens[start:stop], np.int32), len(samplings), own, self.adapters, samplings
         )
-        self._accept(token)
 
-    def _accept(self, token: int) -> None:
+    def advance(self, work: Work) -> None:
+        """Takes in the results of its latest work, and finishes if that is the end."""
+        samplings = work.samplings
+        if self._unscored and (logprobs := self._transcript.prompt_logprobs):
+            scored, samplings = samplings[: self._unscored], samplings[self._unscored :]
+            logprobs += map(_logprob, scored, self.tokens[len(logprobs) : len(logprobs) + len(scored)])
+            self._unscored -= len(scored)
+            if not self._unscored:
+                self._finish_if_due()
+        if samplings and not self.is_over:
+            self._choose(samplings[0])
+
+    def finish(self, reason: FinishReason) -> None:
+        seconds = self._answered - self._started, time.perf_counter() - self._answered
+        usage = Usage(len((self.source or self.prompt).tokens), self.generated, self.cached_tokens, *seconds)
+        try:
+            self._transcript.close(reason, usage)
+        except Error as error:
+            self._transcript.fail(error)
+        self.is_over = True
+
+    def fail(self, error: Error) -> None:
+        self._transcript.fail(error)
+        self.is_over = True
+
+    def _choose(self, sampling: Sampling) -> None:
+        pipeline = self._pipeline
+        token = pipeline.commit(pipeline.finish(sampling))
+        self._accept(token, None if self._top is None else _logprob(sampling, token))
+        # What a grammar forces needs no logits of its own, so the next step reads all of it at once.
+        while self._top is None and not self.is_over and (forced := pipeline.forced_tokens()):
+            for token in forced:
+                if not self.is_over:
+                    self._accept(pipeline.commit(pipeline.force(token)))
+
+    def _accept(self, token: int, logprob: Logprob | None = None) -> None:
         if self.generated == 0:
             self._answered = time.perf_counter()
         if token in self._end_ids:
             self.finish("stop")
             return
         self.tokens.append(token)
-        self._outbox.append(Chunk(self._text.push(token) if self._text else "", [token], self._index))
-        if self._text and self._text.stopped:
+        self.finish("stop") if self._transcript.add(token, logprob) else self._finish_if_due()
+
+    def _finish_if_due(self) -> None:
+        if self._pipeline.must_end:
             self.finish("stop")
         elif len(self.tokens) >= self._limit:
             self.finish("length")
 
-    def finish(self, reason: FinishReason) -> None:
-        rest = self._text.finish() if self._text else ""
-        seconds = self._answered - self._started, time.perf_counter() - self._answered
-        usage = Usage(len((self.source or self.prompt).tokens), self.generated, self.cached_tokens, *seconds)
-        self._outbox.append(Chunk(rest, [], self._index, reason, usage))
-        self.is_over = True
 
-    def fail(self, error: Error) -> None:
-        self._outbox.append(error)
-        self.is_over = True
+def _logprob(sampling: Sampling, token: int) -> Logprob:
+    return Logprob(token, sampling.score(token), sampling.top_scores())

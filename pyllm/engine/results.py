@@ -1,10 +1,24 @@
 """What generation returns."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+from pyllm.text.replies import ToolCall, ToolCallDelta
+
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """How likely the model found a token, before any sampler."""
+
+    token: int
+    logprob: float
+    """The natural logarithm of its probability."""
+    top: dict[int, float]
+    """The same for the likeliest tokens in its place, best first."""
 
 
 @dataclass(frozen=True)
@@ -33,35 +47,61 @@ class Completion:
     tokens: list[int]
     """The generated ids: without the end-of-turn token, but with those of a stop string."""
     finish_reason: FinishReason
-    """Either "stop", at the end of the turn or at a stop string, or "length", at `max_tokens` or a full context."""
+    """Either "length" if it was cut off, or "tool_calls" if it has any, or else "stop"."""
     usage: Usage
+    reasoning: str | None = None
+    """What a chat model thought before it answered."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
+    """Under a `json_schema`, the value of the text, unless that was cut off."""
+    logprobs: list[Logprob] | None = None
+    """One for each of `tokens`, if they were asked for."""
+    prompt_logprobs: list[Logprob | None] | None = None
+    """One for each of the prompt's tokens, if they were asked for. The first is None."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn in OpenAI's form, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [_as_openai(call) for call in self.tool_calls]
+        return message
 
     def __str__(self) -> str:
         return self.text
 
 
+def _as_openai(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
 @dataclass(frozen=True)
 class Chunk:
-    """A piece of a streamed generation. Joined, the chunks' `text` and `tokens` are those of the `Completion`."""
+    """A piece of a streamed generation. Joined, the chunks' text, tokens and reasoning are the `Completion`'s."""
 
     text: str
     tokens: list[int]
     index: int = 0
     """Which of a list of prompts this belongs to."""
-    finish_reason: FinishReason | None = None
-    """Set in the last chunk, as is `usage`."""
-    usage: Usage | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCallDelta] = ()
+    logprobs: Sequence[Logprob] = ()
+    completion: Completion | None = None
+    """The whole result, in the last chunk."""
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.completion.finish_reason if self.completion else None
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.completion.usage if self.completion else None
 
 
-def collect(chunks: Iterable[Chunk], count: int) -> list[Completion]:
-    """Joins the chunks of `count` prompts."""
-    texts: list[list[str]] = [[] for _ in range(count)]
-    tokens: list[list[int]] = [[] for _ in range(count)]
-    finished = {}
-    for chunk in chunks:
-        index = chunk.index
-        texts[index].append(chunk.text)
-        tokens[index] += chunk.tokens
-        if chunk.finish_reason and chunk.usage:
-            finished[index] = Completion("".join(texts[index]), tokens[index], chunk.finish_reason, chunk.usage)
-    return [finished[index] for index in range(count)]
+def collect(chunks: Iterable[Chunk]) -> list[Completion]:
+    """The completions, in the order of their prompts."""
+    finished = {chunk.index: chunk.completion for chunk in chunks if chunk.completion}
+    return [finished[index] for index in range(len(finished))]

@@ -13,7 +13,7 @@ from pyllm._runtime import Cache, Sequence
 from pyllm.engine.network import Entry, Network, Trace
 from pyllm.engine.observer import Observer
 from pyllm.engine.options import ContextSettings
-from pyllm.engine.program import Program, Variants
+from pyllm.engine.program import Program, Variants, sampled_rows
 from pyllm.engine.work import Work, batches
 from pyllm.errors import OutOfMemoryError
 
@@ -37,6 +37,7 @@ class Runner:
         first = trace(entry)
         self.names = first.names
         self.output_width: int = first.output.shape[-1]
+        self._sampled_rows = sampled_rows(self.output_width)
         self.block = first.batch.graph.block
         self.cache = Cache(first.batch.graph, settings.kv_type.code, settings.cache_bytes)
         self._plain = Program(first, backend, settings.batch_size, observer)
@@ -70,23 +71,14 @@ class Runner:
             results = np.empty((wanted, self.output_width), np.float32)
         except MemoryError:
             raise OutOfMemoryError(f"no memory for {wanted:,} rows of {self.output_width:,} outputs") from None
-        steps = list(batches(works, self.settings.batch_size, self.block))
-        lengths = [len(work.sequence) for work in works]
-        # One step can always be taken back. For more, copies keep what the cache would forget.
-        needs_copies = len(steps) > 1 and self.cache.forgets
-        copies = {work.sequence: Sequence(self.cache, work.sequence) for work in works if needs_copies}
-        try:
-            done = 0
-            for batch in steps:
-                done += self._program_for(batch).run(batch, results[done:], numbers)
-        except BaseException:
-            for work, length in zip(works, lengths, strict=True):
-                work.sequence.swap(copies[work.sequence]) if copies else work.sequence.rewind(length)
-            raise
-        finally:
-            for copy in copies.values():
-                copy.clear()
+        self._run(works, results, self.settings.batch_size, numbers)
         return results
+
+    def sample(
+        self, works: list[Work], numbers: Mapping[Sequence, int] | None = None, then: Callable[[], None] | None = None
+    ) -> None:
+        """`run` for works that bring samplings, which get the results. If `then` raises, that undoes the work too."""
+        self._run(works, None, self._sampled_rows, numbers, then)
 
     def after_encoding(self, work: Work, number: int | None = None) -> Sequence:
         """Runs `work`, whose sequence is of the encoder's cache, and returns an empty sequence that attends to it."""
@@ -95,6 +87,33 @@ class Runner:
         sequence = Sequence(self.cache)
         sequence.attach(work.sequence)
         return sequence
+
+    def _run(
+        self,
+        works: list[Work],
+        results: NDArray[np.float32] | None,
+        most_outputs: int,
+        numbers: Mapping[Sequence, int] | None,
+        then: Callable[[], None] | None = None,
+    ) -> None:
+        steps = list(batches(works, self.settings.batch_size, self.block, most_outputs))
+        lengths = [len(work.sequence) for work in works]
+        # One step can always be taken back. For more, copies keep what the cache would forget.
+        needs_copies = len(steps) > 1 and self.cache.forgets
+        copies = {work.sequence: Sequence(self.cache, work.sequence) for work in works if needs_copies}
+        try:
+            done = 0
+            for batch in steps:
+                done += self._program_for(batch).run(batch, None if results is None else results[done:], numbers)
+            if then:
+                then()
+        except BaseException:
+            for work, length in zip(works, lengths, strict=True):
+                work.sequence.swap(copies[work.sequence]) if copies else work.sequence.rewind(length)
+            raise
+        finally:
+            for copy in copies.values():
+                copy.clear()
 
     def _program_for(self, batch: list[Work]) -> Program:
         for work in batch:

@@ -1,14 +1,21 @@
 """The options of generation."""
 
-import secrets
+import difflib
+import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypedDict
 
 from pyllm import arguments
+from pyllm._runtime import MAX_RANKED
 from pyllm.engine.adapter import Lora, Mix, parse_mix
 from pyllm.errors import ArgumentError
-from pyllm.formats import Metadata
+from pyllm.samplers import Grammar, SamplerChain
+from pyllm.samplers.chain import Link
+from pyllm.samplers.choosers import Chooser
+from pyllm.samplers.recipe import SamplingOptions, samplers_from
+from pyllm.text.grammar import Constraint
+from pyllm.text.replies.tools import ToolSource
 
 
 class UnmaskOptions(TypedDict, total=False):
@@ -22,56 +29,45 @@ class UnmaskOptions(TypedDict, total=False):
     """A step also keeps every proposal whose probability is above this."""
 
 
-class GenerateOptions(UnmaskOptions, total=False):
+class ConstraintOptions(TypedDict, total=False):
+    """The options that give the text a form. docs/structured.md describes each."""
+
+    json_schema: Any
+    json_whitespace: int | None
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+
+
+class GenerateOptions(SamplingOptions, ConstraintOptions, UnmaskOptions, total=False):
     """The keyword options of `generate` and `chat`. None means the default. docs/generating.md describes each."""
 
     max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
+    sampler: SamplerChain | Sequence[Link] | None
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
     lora: Lora
 
 
-class ChatOptions(GenerateOptions, total=False):
-    """The keyword options of `chat`: those of `generate`, and those of the template. docs/text.md describes these."""
+class ReplyOptions(TypedDict, total=False):
+    """The options that only `chat` takes. docs/text.md and docs/tools.md describe them."""
 
     chat_template: str | None
     template_args: Mapping[str, Any] | None
     continue_final_message: bool
     parse_special: bool
-    json_schema: None
-    tools: None
+    tools: Sequence[ToolSource] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    tool_format: str | None
+    reasoning_format: str | None
 
 
-# For models that recommend nothing, the settings that llama.cpp's users are used to.
-_FALLBACK = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
-
-
-def recommended_sampling(metadata: Metadata, *, greedy: bool) -> dict[str, float]:
-    """The model's own settings. If it gives any, the filters that it leaves out are off.
-
-    If it gives none, `greedy` is for models that translate or summarize, where sampling only adds mistakes.
-    """
-    keys = metadata.scoped("general.sampling.")
-    if not any(key in keys for key in ("temp", "top_k", "top_p", "min_p")):
-        return _FALLBACK | ({"temperature": 0} if greedy else {})
-
-    def share(key: str, default: float) -> float:
-        if not 0 <= (value := keys.number(key, default)) <= 1:
-            raise keys.invalid(key, "from 0 to 1")
-        return value
-
-    # Below zero, the first two mean what zero does.
-    return {
-        "temperature": max(keys.number("temp", 1.0), 0),
-        "top_k": max(keys.integer("top_k", 0), 0),
-        "top_p": share("top_p", 1.0),
-        "min_p": share("min_p", 0.0),
-    }
+class ChatOptions(GenerateOptions, ReplyOptions, total=False):
+    """The keyword options of `chat`."""
 
 
 @dataclass(frozen=True)
@@ -79,39 +75,80 @@ class GenerateSettings:
     """Options, checked and with their defaults."""
 
     max_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    seed: int | None
+    samplers: Sequence[Link]
+    """Up to the one that chooses."""
+    constraint: Constraint | None
     stop: str | Sequence[str]
     ignore_eos: bool
+    logprobs: int | None
+    prompt_logprobs: int | None
     adapters: Mix = ()
 
     @staticmethod
-    def parse(options: Mapping[str, Any], recommended: Mapping[str, float]) -> "GenerateSettings":
+    def parse(options: Mapping[str, Any], recommended: Mapping[str, Any]) -> "GenerateSettings":
         for name in options.keys() - GenerateOptions.__annotations__.keys():
-            raise ArgumentError(f"there is no option named {name!r}")
+            raise ArgumentError(_no_such_option(name))
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() & UnmaskOptions.__annotations__.keys():
             raise ArgumentError(f"{name} is only for models that generate by unmasking")
-        values: dict[str, Any] = {**recommended, **given}
-        # A filter asks for sampling, even of a model that recommends none.
-        if values["temperature"] == 0 and "temperature" not in given and given.keys() & _FALLBACK.keys():
-            values["temperature"] = 1.0
         return GenerateSettings(
             max_tokens=min(
-                arguments.integer("max_tokens", values.get("max_tokens", 2**63), 0, 2**63), arguments.LARGEST_LENGTH
+                arguments.integer("max_tokens", given.get("max_tokens", 2**63), 0, 2**63), arguments.LARGEST_LENGTH
             ),
-            temperature=arguments.number("temperature", values["temperature"]),
-            top_k=min(arguments.integer("top_k", values["top_k"], -1, 2**63), arguments.LARGEST_LENGTH),
-            top_p=arguments.number("top_p", values["top_p"], 0, 1),
-            min_p=arguments.number("min_p", values["min_p"], 0, 1),
-            seed=arguments.integer("seed", values["seed"], 0, 2**64 - 1) if "seed" in values else None,
-            stop=values.get("stop", ()),
-            ignore_eos=arguments.flag("ignore_eos", values.get("ignore_eos", False)),
-            adapters=parse_mix(values.get("lora")),
+            samplers=_seeded(_samplers(given, recommended), given.get("seed")),
+            constraint=Constraint.of(**among(ConstraintOptions, given)),
+            stop=given.get("stop", ()),
+            ignore_eos=arguments.flag("ignore_eos", given.get("ignore_eos", False)),
+            logprobs=_top_count("logprobs", given),
+            prompt_logprobs=_top_count("prompt_logprobs", given),
+            adapters=parse_mix(given.get("lora")),
         )
 
-    def choose_seed(self) -> int:
-        return secrets.randbits(64) if self.seed is None else self.seed
+    def links(self, constraint: Constraint | None) -> list[Link]:
+        """The chain of one completion. The grammar goes first, so that no filter can leave it nothing."""
+        links = [*([Grammar(constraint)] if constraint else []), *self.samplers]
+        if self.ignore_eos and any(isinstance(link, Grammar) for link in links):
+            raise ArgumentError("ignore_eos cannot go on past the end of a grammar")
+        return links
+
+
+def among(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that a TypedDict has."""
+    return {name: value for name, value in options.items() if name in kind.__annotations__}
+
+
+def _no_such_option(name: str) -> str:
+    if name in ReplyOptions.__annotations__:
+        return f"{name} is an option of chat, and not of generate"
+    near = difflib.get_close_matches(name, ChatOptions.__annotations__, 1)
+    return f"there is no option named {name!r}" + (f"; the nearest is {near[0]}" if near else "")
+
+
+def _samplers(given: Mapping[str, Any], recommended: Mapping[str, Any]) -> Sequence[Link]:
+    keywords = among(SamplingOptions, given)
+    if "sampler" not in given:
+        return samplers_from(keywords, recommended)
+    for name in keywords:
+        raise ArgumentError(f"{name} would have no effect, because sampler= gives the whole chain")
+    if not isinstance(given["sampler"], SamplerChain | list | tuple):
+        raise ArgumentError(f"sampler must be a SamplerChain or a list, not {reprlib.repr(given['sampler'])}")
+    links = [slot.link for slot in SamplerChain(given["sampler"])._running()]
+    if not links or not isinstance(links[-1], Chooser):
+        raise ArgumentError("no sampler of the chain chooses a token: end it with Dist() or Greedy()")
+    return links
+
+
+def _seeded(links: Sequence[Any], seed: object) -> Sequence[Link]:
+    """The call's seed goes to the random samplers that have none of their own."""
+    if seed is None:
+        return links
+    seed = arguments.integer("seed", seed, 0, 2**64 - 1)
+    seeds = {index: link.seed for index, link in enumerate(links) if not callable(link) and hasattr(link, "seed")}
+    if seeds and not {None, seed} & {*seeds.values()}:
+        raise ArgumentError("seed would have no effect, because the chain's samplers have seeds of their own")
+    return [replace(link, seed=seed) if seeds.get(index, 0) is None else link for index, link in enumerate(links)]
+
+
+def _top_count(name: str, given: Mapping[str, Any]) -> int | None:
+    value = given.get(name, False)
+    return (0 if value else None) if isinstance(value, bool) else arguments.integer(name, value, 0, MAX_RANKED)

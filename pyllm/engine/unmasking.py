@@ -5,13 +5,13 @@ of the block, and keeps the proposals that the model is surest of.
 """
 
 import functools
+import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyllm import _runtime, arguments
 from pyllm._graph import WHOLE_SEQUENCE
@@ -19,20 +19,21 @@ from pyllm.engine.generator import Generator
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
 from pyllm.engine.request import Prompt, Request
-from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner
-from pyllm.engine.sampling import GenerateSettings, UnmaskOptions
+from pyllm.engine.sampling import GenerateSettings, UnmaskOptions, among
 from pyllm.engine.work import Work
-from pyllm.errors import (
-    ArgumentError,
-    ModelFileError,
-)
+from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
+from pyllm.samplers import LogitBias, Sampler
+from pyllm.samplers.chain import Link
 from pyllm.text import Tokenizer
+from pyllm.text.grammar import Constraint
 
 # The defaults that were published with LLaDA and LLaDA2.
 _BLOCK = 32
 _MASKS = 128
 _THRESHOLD = 0.95
+
+_UNORDERED = ("temperature", "top_k", "top_p", "min_p")  # The recommendations that need no history.
 
 _MASK_KEY = "tokenizer.ggml.mask_token_id"
 _MASK_TEXTS = ("<|mask|>", "<|mdm_mask|>")
@@ -68,8 +69,8 @@ class _Canvas(Request):
         self._ahead: dict[int, int] = {}  # Tokens beyond the first mask, by position.
         self._steps = self._draws = 0
 
-    def work(self, sequence: _runtime.Sequence) -> Work:
-        """What the model has to read next, with outputs from the first mask on."""
+    def work(self, sequence: _runtime.Sequence, room: int) -> Work:
+        """All that the model has to read next, whatever the room, with a proposal for each mask of the block."""
         method, known = self._method, len(self.tokens)
         end = self._block_end() if method.is_block_causal else self._next_multiple(method.masks, self._prompt_length)
         start = len(sequence)
@@ -80,20 +81,31 @@ class _Canvas(Request):
         }
         self.settled = (known - method.shift) // method.block * method.block if method.is_block_causal else 0
         self.stepped_at = time.perf_counter()
-        return Work(sequence, np.array(tokens, np.int32), end - known + method.shift, extras, self.adapters)
+        nothing = _runtime.Samplers(self._pipeline.vocabulary_size, [])
+        samplings = [_runtime.Sampling(nothing) for _ in range(end - known + method.shift)]
+        for position in self._each_mask():
+            samplings[position - known] = self._pipeline.begin(top=0)
+        return Work(sequence, np.array(tokens, np.int32), len(samplings), extras, self.adapters, samplings)
 
-    def advance(self, sampler: _runtime.Sampler, logits: NDArray[np.float32]) -> None:
-        """Unmask some tokens, given the outputs of `work`, and pass on those that have no mask before them."""
-        method, known, end = self._method, len(self.tokens), self._block_end()
-        masked = [position for position in range(known, end) if position not in self._ahead]
-        proposals, confidences = zip(*(self._propose(sampler, logits[at - known]) for at in masked), strict=True)
+    def advance(self, work: Work) -> None:
+        """Unmask the proposals that the model is surest of, and pass on the tokens that have no mask before them."""
+        method, known = self._method, len(self.tokens)
+        proposals = {position: self._proposal(work.samplings[position - known]) for position in self._each_mask()}
+        self._draws += len(proposals)
         quota = method.block // method.steps + (self._steps < method.block % method.steps)
-        count = max(quota, sum(confidence > method.threshold for confidence in confidences))
-        for index in np.argsort(np.negative(confidences), kind="stable")[:count]:
-            self._ahead[masked[index]] = proposals[index]
-        self._steps = self._steps + 1 if count < len(masked) else 0
+        count = max(quota, sum(confidence > method.threshold for _, confidence in proposals.values()))
+        for position in sorted(proposals, key=lambda position: -proposals[position][1])[:count]:
+            self._ahead[position] = proposals[position][0]
+        self._steps = self._steps + 1 if count < len(proposals) else 0
         while len(self.tokens) in self._ahead and not self.is_over:
             self._accept(self._ahead.pop(len(self.tokens)))
+
+    def _each_mask(self) -> Iterator[int]:
+        """The masked positions of the block. Meanwhile the chain is set to a draw of its own for each."""
+        masked = [position for position in range(len(self.tokens), self._block_end()) if position not in self._ahead]
+        for draw, position in enumerate(masked, self._draws):
+            self._pipeline.memory.draw = draw
+            yield position
 
     def _block_end(self) -> int:
         return self._next_multiple(self._method.block, 0 if self._method.is_block_causal else self._prompt_length)
@@ -101,16 +113,11 @@ class _Canvas(Request):
     def _next_multiple(self, size: int, origin: int) -> int:
         return min(len(self.tokens) + size - (len(self.tokens) - origin) % size, self._end)
 
-    def _propose(self, sampler: _runtime.Sampler, logits: NDArray[np.float32]) -> tuple[int, float]:
-        """A token other than the mask, and its probability before any temperature or filter."""
-        settings = self._settings
-        logits[self._method.mask] = -np.inf
-        self._draws += 1
-        token = sampler.choose(
-            logits, settings.temperature, settings.top_k, settings.top_p, settings.min_p, self._seed, self._draws
-        )
-        shares = np.exp(logits - logits.max())
-        return token, float(shares[token] / shares.sum(dtype=np.float64))
+    def _proposal(self, sampling: _runtime.Sampling) -> tuple[int, float]:
+        """A token, and its probability before any sampler."""
+        token = self._pipeline.finish(sampling).token
+        assert token is not None
+        return token, math.exp(sampling.score(token))
 
 
 class _UnmaskingLoop(StepLoop):
@@ -126,7 +133,7 @@ class _UnmaskingLoop(StepLoop):
         works: dict[Request, Work] = {}
         for canvas in sorted(cast(Iterable[_Canvas], self._running), key=lambda canvas: canvas.stepped_at):
             if room > 0:
-                works[canvas] = canvas.work(self._running[canvas])
+                works[canvas] = canvas.work(self._running[canvas], room)
                 room -= len(works[canvas].tokens)
         return works
 
@@ -154,17 +161,25 @@ class Unmasker(Generator):
         self._mask = _mask_token(network, tokenizer)
         self._shift = int(network.checkpoint.metadata.flag("diffusion.shift_logits", False))
         self._block_key = f"{network.checkpoint.architecture}.attention.block_length"
-        self._attention_block: int = getattr(network.architecture, "attention_block", WHOLE_SEQUENCE)
+        self._attention_block = network.architecture.attention_block
+        self._recommended = {name: self._recommended[name] for name in _UNORDERED if name in self._recommended}
 
-    def stream(self, prompts: Sequence[object], options: Mapping[str, Any], *, continues_text: bool) -> Iterator[Chunk]:
-        """Bad arguments raise at once. The work starts when the first chunk is asked for."""
-        rest = dict(options)
-        own = {name: rest.pop(name, None) for name in UnmaskOptions.__annotations__}
-        settings = GenerateSettings.parse(rest, self._recommended)
+    def _parse(self, options: Mapping[str, Any]) -> tuple[GenerateSettings, Callable[..., Request]]:
+        own = among(UnmaskOptions, options)
+        settings, _ = super()._parse({name: value for name, value in options.items() if name not in own})
+        if settings.logprobs is not None or settings.prompt_logprobs is not None:
+            raise UnsupportedError("the model does not predict one token after another, so it has no logprobs")
         method = self._method({name: value for name, value in own.items() if value is not None})
-        if rest.get("max_tokens") is not None:
+        if options.get("max_tokens") is not None:
             method = replace(method, masks=settings.max_tokens)
-        return self._submit(prompts, settings, functools.partial(_Canvas, method=method), continues_text)
+        return settings, functools.partial(_Canvas, method=method)
+
+    def _links(self, settings: GenerateSettings, constraint: Constraint | None) -> list[Link]:
+        assert self._mask is not None
+        for link in (links := super()._links(settings, constraint)):
+            if isinstance(link, Sampler) and link._follows_history:
+                raise UnsupportedError(f"the model fills in tokens out of order, so {link!r} cannot follow its text")
+        return [LogitBias({self._mask: -math.inf}), *links]
 
     def _method(self, options: Mapping[str, Any]) -> _Method:
         if self._mask is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from collections.abc import Sequence as Items
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm import arguments
-from pyllm._runtime import Sequence
+from pyllm._runtime import Sampling, Sequence
 from pyllm.engine.adapter import Mix
 from pyllm.errors import ArgumentError
 
@@ -24,16 +25,19 @@ class Work(NamedTuple):
     extras: Mapping[str, NDArray[Any]] = MappingProxyType({})
     """Other inputs of the graph, by name, with a row for each token."""
     adapters: Mix = ()
+    samplings: Items[Sampling] = ()
+    """In a step that samples, one for each output."""
 
     def split(self, count: int) -> tuple[Work, Work]:
         """The first `count` tokens, and the rest."""
 
-        def part(rows: slice, wanted: int) -> Work:
+        def part(rows: slice, wanted: range) -> Work:
             extras = {name: values[rows] for name, values in self.extras.items()}
-            return self._replace(tokens=self.tokens[rows], wanted=wanted, extras=extras)
+            samplings = self.samplings[wanted.start : wanted.stop]
+            return self._replace(tokens=self.tokens[rows], wanted=len(wanted), extras=extras, samplings=samplings)
 
-        later = min(self.wanted, len(self.tokens) - count)
-        return part(slice(count), self.wanted - later), part(slice(count, None), later)
+        earlier = max(self.wanted - (len(self.tokens) - count), 0)
+        return part(slice(count), range(earlier)), part(slice(count, None), range(earlier, self.wanted))
 
 
 def parse_input(value: object, vocabulary_size: int, width: int) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
@@ -58,21 +62,22 @@ def output_rows(batch: list[Work]) -> list[int]:
     return rows
 
 
-def batches(works: list[Work], size: int, block: int) -> Iterator[list[Work]]:
-    """Cuts work only at multiples of `block`. A batch has more than `size` tokens only if one block does."""
+def batches(works: list[Work], size: int, block: int, outputs: int = arguments.LARGEST_LENGTH) -> Iterator[list[Work]]:
+    """Cuts work only at multiples of `block`. A batch exceeds `size` tokens or `outputs` only if one block does."""
     batch: list[Work] = []
-    room = size
+    room, output_room = size, outputs
     for work in works:
-        while len(work.tokens) > room:
-            count = max(room, 0) // block * block or (0 if batch else block)
+        while len(work.tokens) > (fitting := min(room, len(work.tokens) - work.wanted + output_room)):
+            count = max(fitting, 0) // block * block or (0 if batch else block)
             if count >= len(work.tokens):
                 break
             if count:
                 first, work = work.split(count)
                 batch.append(first)
             yield batch
-            batch, room = [], size
+            batch, room, output_room = [], size, outputs
         batch.append(work)
         room -= len(work.tokens)
+        output_room -= work.wanted
     if batch:
         yield batch

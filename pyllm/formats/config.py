@@ -158,6 +158,8 @@ def sampling_keys(config: Metadata) -> dict[str, Any]:
         "general.sampling.top_p": config.number("top_p", None),
         "general.sampling.min_p": config.number("min_p", None),
         "general.sampling.penalty_repeat": config.number("repetition_penalty", None),
+        # In transformers it covers the whole sequence.
+        "general.sampling.penalty_last_n": None if config.number("repetition_penalty", 1) == 1 else -1,
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,8 @@ from pyllm.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from pyllm.formats import Metadata
+
+_LONER = "\N{SNOWMAN}"
 
 
 class Tokenizer:
@@ -152,6 +154,20 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     """The ids of a prompt to be continued: control strings parsed, one BOS if the model wants one, and no EOS."""
     check_text(text, "the prompt")
     return tokenizer._with_prefix(tokenizer._encoder.encode(text, parse_special=True))
+
+
+def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of a text that follows others, so without the space that some vocabularies put at the start."""
+    if not tokenizer._vocabulary.adds_space:
+        return tokenizer.encode(text)
+    # The space goes to a character that merges with nothing, and then away with it.
+    lead, ids = tokenizer.encode(_LONER), tokenizer.encode(_LONER + text)
+    return ids[len(lead) :] if ids[: len(lead)] == lead else tokenizer.encode(text)
+
+
+def starts_text(tokenizer: Tokenizer, before: Sequence[int]) -> bool:
+    """Whether what follows some tokens is where encoding puts its space: at the start, or after a control token."""
+    return len(before) == 0 or before[-1] in tokenizer._control_ids
 
 
 def check_text(text: object, what: str) -> None:

@@ -1,122 +1,97 @@
-"""The sampler against a definition that sorts."""
-
-import itertools
+"""The sampling op: every backend gives the reference's bits, and a row's fault stays in its row."""
 
 import numpy as np
 import pytest
 
-from pyllm._runtime import Sampler
-from pyllm.errors import ArgumentError
-from tests.core.harness import normal
+from pyllm import SamplerChain
+from pyllm import _graph as ops
+from pyllm._runtime import Cache, Plan, Samplers, Sampling, Sequence
+from pyllm.errors import ArgumentError, SamplingError
+from pyllm.samplers import AdaptiveP, Dist, Greedy, Mirostat, MirostatV2
+from tests.core.harness import assert_same_bits, each_backend, each_instruction_set, get_backend
+from tests.samplers.cases import FILTERS, KINDS, history_of, logits_of
+
+CHOOSERS = [Greedy(), Dist(3), Mirostat(seed=3), MirostatV2(seed=3), AdaptiveP(0.2, seed=3)]
 
 
-def draw(logits, count=1, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed=1):
-    logits, sampler = np.float32(logits), Sampler(len(logits))
-    return [sampler.choose(logits, temperature, top_k, top_p, min_p, seed, index) for index in range(count)]
+def run(name, rows, samplings, threads=1, **options):
+    graph = ops.Graph()
+    tokens = ops.sample(ops.select_outputs(graph.input((ops.TOKENS, len(rows[0])))))
+    plan, sequence = (
+        Plan(graph, get_backend(name, threads), [tokens], len(rows), **options),
+        Sequence(Cache(graph, 0, 1)),
+    )
+    return plan.run([sequence], [len(rows)], [np.array(rows, np.float32)], range(len(rows)), samplings=samplings)[0]
 
 
-def survivors(logits, top_k=0, top_p=1.0, min_p=0.0):
-    """Best first, and of equals the lower token first."""
-    tokens = np.argsort(-logits, kind="stable")[: top_k if top_k > 0 else None]
-    weights = np.exp(logits[tokens].astype(float) - logits.max())
-    mass_before = np.cumsum(weights) - weights
-    kept = ((mass_before < top_p * weights.sum()) | (mass_before == 0)) & (weights >= min_p) & (weights > 0)
-    return tokens[kept]
+def begun(links, size, top=None):
+    chain = SamplerChain(links)
+    chain.reset(history_of(size))
+    return chain._bind(size).begin(top)
 
 
-def reachable(logits, expected_count, **filters):
-    """A huge temperature makes survivors equally likely, so that these draws miss one with odds of e**-16."""
-    return set(draw(logits, 16 * expected_count + 100, temperature=1e30, **filters))
+@each_instruction_set
+@pytest.mark.parametrize("size", [7, 64, 100, 1031, 9000])
+def test_the_bits_are_the_references(name, size):
+    rows = [logits_of(kind, size) for kind in KINDS for _ in FILTERS]
+    chains = [[sampler] for _ in KINDS for sampler in FILTERS]
+    chains += [[*links, CHOOSERS[index % len(CHOOSERS)]] for index, links in enumerate(chains)]
+    ours, theirs = ([begun(links, size, top=5) for links in chains] for _ in range(2))
+    tokens = run(name, 2 * rows, ours, threads=3)
+    assert_same_bits(tokens, run("reference", 2 * rows, theirs))
+    for links, token, actual, expected in zip(chains, tokens, ours, theirs, strict=True):
+        assert (actual.token, actual.next_state) == (None if token < 0 else token, expected.next_state)
+        assert (actual.score(0), actual.top_scores()) == (expected.score(0), expected.top_scores())
+        if token < 0:
+            assert_same_bits(actual.candidates(), expected.candidates(), links)
 
 
-@pytest.mark.parametrize("size", [1, 2, 15, 16, 17, 33, 1000])
-@pytest.mark.parametrize("temperature", [0, 1e-30])
-def test_greedy_takes_the_first_of_the_highest(size, temperature):
-    for best in {0, size // 2, size - 1}:
-        logits = -2 - np.abs(normal(np.random.default_rng(size), size))
-        logits[best::3] = -1
-        assert set(draw(logits, 20, temperature, top_k=5, top_p=0.5)) == {best}
+@each_backend
+@pytest.mark.parametrize("kind", KINDS)
+def test_scores_are_log_probabilities(name, kind):
+    logits = logits_of(kind, 3001)
+    expected = logits - np.logaddexp.reduce(logits.astype(float))
+    samplings = [Sampling(Samplers(3001, []), top=top, target=target) for top, target in [(0, 1), (1024, 3000)]]
+    run(name, [logits, logits], samplings)
+    assert [samplings[0].score(1), samplings[1].score(3000)] == pytest.approx(expected[[1, 3000]], abs=3e-6)
+    best = np.argsort(-logits, kind="stable")[: min(1024, np.isfinite(logits).sum())]
+    assert list(samplings[1].top_scores()) == best.tolist()
+    assert list(samplings[1].top_scores().values()) == pytest.approx(expected[best], abs=3e-6)
 
 
-@pytest.mark.parametrize("top_k", [0, -1, 20, 21, 2**31 - 1])
-def test_top_k_can_be_off(top_k):
-    assert reachable(np.arange(20), 20, top_k=top_k) == set(range(20))
-
-
-@pytest.mark.parametrize("size", [7, 100, 3000])
-@pytest.mark.parametrize("order", ["random", "tied", "rising", "masked"])
-def test_filters_keep_what_the_definition_keeps(size, order):
-    logits = 4 * normal(np.random.default_rng(size), size)
-    logits = {
-        "random": logits,
-        "tied": np.round(logits / 2),
-        "rising": np.sort(logits),
-        "masked": np.where(np.arange(size) % (size // 3), -np.inf, logits / 4).astype(np.float32),
-    }[order]
-    for top_k, top_p, min_p in itertools.product([0, 1, 5, 40], [0, 0.31, 0.83, 1], [0, 0.02, 0.3, 1]):
-        expected = survivors(logits, top_k, top_p, min_p)
-        if len(expected) <= 100:
-            filters = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-            assert reachable(logits, len(expected), **filters) == set(expected), filters
-
-
-@pytest.mark.parametrize(
-    ("probabilities", "filters", "expected"),
-    [
-        ([0.4, 0.3, 0.2, 0.1], {"top_k": 2, "top_p": 0.55}, {0}),  # top-p sees what top-k left: 0.4 of 0.7
-        ([0.4, 0.3, 0.2, 0.1], {"top_p": 0.55, "min_p": 0.6}, {0, 1}),  # but not what min-p leaves
-        ([0.25] * 4, {"top_p": 0.5}, {0, 1}),
-        ([0.1, 0.2, 0.3, 0.2, 0.2], {"top_k": 3}, {1, 2, 3}),
-        ([0.3, 0.1, 0.3, 0.3], {"min_p": 1}, {0, 2, 3}),
-    ],
-)
-def test_the_order_of_filters_and_ties_at_the_cut(probabilities, filters, expected):
-    assert reachable(np.log(probabilities), 5, **filters) == expected
-
-
-@pytest.mark.parametrize(
-    ("temperature", "filters"), [(1, {}), (0.6, {"top_k": 6}), (2.5, {"top_p": 0.8}), (1.3, {"min_p": 0.2})]
-)
-@pytest.mark.parametrize("varied", ["draw", "seed"])
-def test_draws_follow_the_distribution(temperature, filters, varied):
-    logits, count = normal(np.random.default_rng(1), 12), 20_000
-    if varied == "draw":
-        tokens = draw(logits, count, temperature, **filters)
-    else:
-        tokens = [draw(logits, 1, temperature, seed=seed, **filters)[0] for seed in range(count)]
-    kept = survivors(logits, **filters)
-    weights = np.exp(logits[kept] / temperature)
-    expected, observed = count * weights / weights.sum(), np.bincount(tokens, minlength=12)[kept]
-    assert observed.sum() == count
-    assert ((observed - expected) ** 2 / expected).sum() < 37.4  # chi-squared at 1e-4, with 11 degrees of freedom
-
-
-def test_a_choice_depends_only_on_the_seed_and_the_draw():
-    logits, sampler = np.zeros(1000, np.float32), Sampler(1000)
-    tokens = draw(logits, 50, seed=2**64 - 1)
-    assert [sampler.choose(logits, 1, 0, 1, 0, 2**64 - 1, index) for index in reversed(range(50))] == tokens[::-1]
-    assert len(set(draw(logits, 50, seed=1)) & set(draw(logits, 50, seed=2))) < 10, "seeds must not be shifted copies"
-
-
-@pytest.mark.parametrize("temperature", [0, 1])
+@each_backend
 @pytest.mark.parametrize(("poison", "message"), [(np.nan, "NaN"), (np.inf, "hold infinity")])
-def test_non_finite_logits_are_refused_wherever_they_are(temperature, poison, message):
-    for position in range(37):
+def test_a_non_finite_logit_fails_its_row_alone_wherever_it_is(name, poison, message):
+    rows = np.where(np.eye(140, 139), poison, -np.arange(139))
+    samplings = [begun([Greedy()], 139) for _ in rows]
+    assert run(name, rows, samplings).tolist() == [-1] * 139 + [0]
+    for sampling in samplings[:-1]:
+        with pytest.raises(SamplingError, match=message):
+            _ = sampling.token
+
+
+@each_backend
+def test_extreme_logits(name):
+    rows = [[-3e38, 3e38, 0], [-3e38, -3e38, -np.inf], [1e-45, 0, -1e-45], [-np.inf] * 3]
+    for chooser in CHOOSERS:
+        tokens = run(name, rows, [begun([chooser], 3) for _ in rows])
+        assert 0 <= tokens[1] < 2 and tokens[3] == -1 and tokens[:3].min() >= 0
+        assert tokens[0] == 1 or isinstance(chooser, AdaptiveP)
+
+
+def test_bad_steps_are_refused():
+    rows = np.zeros((2, 8))
+    for samplings, message in [
+        ([], "no sampling"),
+        ([begun([], 8)], "each output row"),
+        ([begun([], 8), begun([], 9)], "row 1 has no sampling for this vocabulary"),
+        ([begun([], 8), Sampling(Samplers(8, []), top=0, target=8)], "outside the vocabulary"),
+    ]:
         with pytest.raises(ArgumentError, match=message):
-            draw(np.where(np.arange(37) == position, poison, 0), temperature=temperature)
-    with pytest.raises(ArgumentError, match="only minus infinity"):
-        draw([-np.inf] * 37, temperature=temperature)
-
-
-@pytest.mark.parametrize("setting", ["temperature", "top_p", "min_p"])
-@pytest.mark.parametrize("value", [-0.1, np.nan, np.inf])
-def test_bad_settings_are_refused_by_name(setting, value):
-    with pytest.raises(ArgumentError, match=f"^{setting} must"):
-        draw([0, 1], **{setting: value})
-
-
-def test_bad_sizes_are_refused():
-    with pytest.raises(ArgumentError, match="vocabulary is empty"):
-        Sampler(0)
-    with pytest.raises(ArgumentError, match="expected 3 logits, not 2"):
-        Sampler(3).choose(np.zeros(2, np.float32), 1, 0, 1, 0, 0, 0)
+            run("reference", rows, samplings)
+    with pytest.raises(ArgumentError, match="at most 1 output rows"):
+        run("reference", rows, [begun([], 8)] * 2, max_outputs=1)
+    with pytest.raises(ArgumentError, match=r"sample: needs F32 \[outputs"):
+        ops.sample(ops.Graph().input((ops.TOKENS, 8)))
+    with pytest.raises(ArgumentError, match="ascend"):
+        begun([], 8).run(get_backend("reference"), np.zeros(2, np.float32), np.array([3, 3], np.int32))

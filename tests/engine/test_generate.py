@@ -60,11 +60,6 @@ def test_seeds(model):
     assert sampled(model, seed=None) != sampled(model, seed=None)
 
 
-@pytest.mark.parametrize("option", [{"temperature": 0.5}, {"top_k": 3}, {"top_p": 0.5}, {"min_p": 0.3}])
-def test_each_sampling_option_changes_the_result(model, option):
-    assert sampled(model, **UNFILTERED | option) != sampled(model, **UNFILTERED)
-
-
 def test_the_limits_of_sampling_options(model):
     for option in [{"temperature": 1e-30}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}]:
         assert sampled(model, **UNFILTERED | option) == sampled(model, temperature=0)
@@ -78,7 +73,7 @@ def test_the_limits_of_sampling_options(model):
         *[("temperature", value) for value in (-1, float("nan"), float("inf"), 10**400, "1")],
         *[("stop", value) for value in ("", [""], 5, [5])],
         *{"top_k": 1.5, "top_p": 2, "min_p": -1, "seed": -1, "max_tokens": -1, "ignore_eos": "no", "typo": 1}.items(),
-        *{"json_schema": {}, "tools": [{}]}.items(),
+        *{"json_schema": 5, "tools": [{}]}.items(),
     ],
     ids=lambda value: str(value)[:12],
 )

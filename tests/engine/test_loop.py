@@ -11,7 +11,7 @@ import pytest
 import pyllm
 from pyllm.engine.runner import Runner
 from pyllm.errors import CancelledError, ContextFullError, StateError
-from pyllm.text import TextStream
+from pyllm.text.replies import ReplyReader
 from tests.support.forward import random_ids
 
 OPTIONS = {"max_tokens": 40, "seed": 3, "ignore_eos": True}
@@ -27,14 +27,14 @@ def alone(path):
 @pytest.fixture
 def steps(monkeypatch):
     """For each step that succeeds, how many tokens each sequence gave it."""
-    steps, run = [], Runner.run
+    steps, run = [], Runner.sample
 
     def record(self, works):
         logits = run(self, works)
         steps.append([len(work.tokens) for work in works])
         return logits
 
-    monkeypatch.setattr(Runner, "run", record)
+    monkeypatch.setattr(Runner, "sample", record)
     return steps
 
 
@@ -143,7 +143,7 @@ def test_ctrl_c_in_a_prompt_keeps_its_prefix_and_spares_other_streams(path, alon
     model = pyllm.load(path, threads=1, batch_size=16)
     other = model.generate(PROMPTS[0], stream=True, **OPTIONS)
     first = next(other)
-    interrupt(monkeypatch, Runner, "run", 1)
+    interrupt(monkeypatch, Runner, "sample", 1)
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPTS[6], **OPTIONS)
     again = model.generate(PROMPTS[6], **OPTIONS)
@@ -154,7 +154,7 @@ def test_ctrl_c_in_a_prompt_keeps_its_prefix_and_spares_other_streams(path, alon
 def test_ctrl_c_never_leaves_a_gap_in_another_stream(model, monkeypatch):
     other = model.generate(PROMPTS[0], stream=True, **OPTIONS)
     next(other)
-    interrupt(monkeypatch, TextStream, "push", 0)
+    interrupt(monkeypatch, ReplyReader, "push", 0)
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPTS[6], **OPTIONS)
     with pytest.raises(CancelledError):
@@ -162,13 +162,13 @@ def test_ctrl_c_never_leaves_a_gap_in_another_stream(model, monkeypatch):
 
 
 def test_logits_that_are_not_numbers_fail_only_their_request(write, alone):
-    path = write()
-    next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "token_embd.weight").data[270] = np.nan
+    path, unused = write(), max({*range(270)} - {*PROMPTS[0], *PROMPTS[1], *alone[0], *alone[1]})
+    next(each for each in gguf.GGUFReader(path, "r+").tensors if each.name == "token_embd.weight").data[unused] = np.nan
     model = pyllm.load(path, threads=1)
     other = model.generate(PROMPTS[1], stream=True, **OPTIONS)
     first = next(other)
     with pytest.raises(pyllm.Error, match="NaN"):
-        model.generate([1] * 30 + [270])
+        model.generate([1] * 30 + [unused])
     assert joined([first, *other]) == alone[1]
     # This one takes over pages that held NaN.
     assert model.generate(PROMPTS[0], **OPTIONS).tokens == alone[0]
@@ -176,10 +176,10 @@ def test_logits_that_are_not_numbers_fail_only_their_request(write, alone):
 
 @pytest.mark.parametrize("within_a_step", [False, True])
 def test_closing_ends_streams(model, monkeypatch, within_a_step):
-    stream, run = model.generate([1], stream=True, **OPTIONS), Runner.run
+    stream, run = model.generate([1], stream=True, **OPTIONS), Runner.sample
     next(stream)
     if within_a_step:
-        monkeypatch.setattr(Runner, "run", lambda *arguments: model.close() or run(*arguments))
+        monkeypatch.setattr(Runner, "sample", lambda *arguments: model.close() or run(*arguments))
     else:
         model.close()
     with pytest.raises(StateError, match="model is closed"):

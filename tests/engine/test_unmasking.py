@@ -8,7 +8,7 @@ import pytest
 import pyllm
 from pyllm.engine.runner import Runner
 from pyllm.errors import ArgumentError, CancelledError, ContextFullError, ModelFileError, StateError
-from pyllm.text import TextStream
+from pyllm.text.replies import ReplyReader
 from tests.support.adapters import write_adapter
 from tests.support.forward import random_ids
 from tests.support.models import write_gguf
@@ -46,8 +46,9 @@ def unmasked(model, prompt, count, block, steps=None, threshold=1.0, shift=0, ma
                 break
             context.rewind()
             shares = np.exp(context.decode(tokens, logits="all").astype(float)[masked - shift])
+            shares /= shares.sum(-1, keepdims=True)
             shares[:, mask] = 0
-            confidence = shares.max(-1) / shares.sum(-1)
+            confidence = shares.max(-1)
             sure = confidence > threshold
             kept = sure if sure.sum() >= quota else np.argsort(-confidence)[:quota]
             tokens[masked[kept]] = shares.argmax(-1)[kept]
@@ -179,8 +180,8 @@ def test_each_request_has_its_own_adapters(model, tmp_path):
 
 def test_finished_blocks_are_computed_once(tmp_path, monkeypatch):
     model = pyllm.load(write_model(tmp_path / "model.gguf", "llada2"), threads=1)
-    sizes, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda self, works: sizes.append(len(works[0].tokens)) or run(self, works))
+    sizes, run = [], Runner.sample
+    monkeypatch.setattr(Runner, "sample", lambda self, works: sizes.append(len(works[0].tokens)) or run(self, works))
     options = GREEDY | {"max_tokens": 18, "unmask_steps": 2, "unmask_threshold": 1}
     first = model.generate(PROMPTS[3], **options)
     assert sizes == [72, 16, 8, 16, 8]
@@ -194,7 +195,7 @@ def test_ctrl_c_in_a_step_spares_other_streams(model, monkeypatch):
     expected = model.generate(PROMPTS[0], **SAMPLED).tokens
     other = model.generate(PROMPTS[0], stream=True, **SAMPLED)
     first = next(other)
-    interrupt(monkeypatch, Runner, "run")
+    interrupt(monkeypatch, Runner, "sample")
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPTS[3], **SAMPLED)
     assert joined([first, *other]) == expected
@@ -203,7 +204,7 @@ def test_ctrl_c_in_a_step_spares_other_streams(model, monkeypatch):
 def test_ctrl_c_never_leaves_a_gap_in_another_stream(model, monkeypatch):
     other = model.generate(PROMPTS[0], stream=True, unmask_block=8, unmask_steps=1, **SAMPLED)
     next(other)
-    interrupt(monkeypatch, TextStream, "push")
+    interrupt(monkeypatch, ReplyReader, "push")
     with pytest.raises(KeyboardInterrupt):
         model.generate(PROMPTS[3], unmask_threshold=1, **SAMPLED)
     with pytest.raises(CancelledError):

@@ -30,6 +30,7 @@ static void resolve(struct kernel *kernel, int64_t max_rows) {
     case PYLLM_OP_GROUP_NORM: ISA(resolve_group_norm)(kernel, max_rows); break;
     case PYLLM_OP_SSM_SCAN:
     case PYLLM_OP_LINEAR_ATTENTION: ISA(resolve_scan)(kernel, max_rows); break;
+    case PYLLM_OP_SAMPLE: ISA(resolve_sample)(kernel, max_rows); break;
     default: kernel->compute_row = row_functions[kernel->node->op];
     }
 }
@@ -40,4 +41,6 @@ static void interleave(const pyllm_weight *weight, const char *rows, int height,
     ISA(interleave)(type, rows, stride, height, weight->columns, panel, rows + height * stride);
 }
 
-const struct instruction_set ISA(kernels) = {PANEL_HEIGHT, resolve, interleave, ISA(probe_products), ISA(probe_reads)};
+const struct instruction_set ISA(kernels) = {
+    PANEL_HEIGHT, resolve, interleave, &ISA(selection), ISA(probe_products), ISA(probe_reads),
+};
