@@ -1,6 +1,5 @@
 """What generation returns."""
 
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -66,16 +65,11 @@ class Completion:
         if self.reasoning is not None:
             message["reasoning_content"] = self.reasoning
         if self.tool_calls:
-            message["tool_calls"] = [_as_openai(call) for call in self.tool_calls]
+            message["tool_calls"] = [call.to_dict() for call in self.tool_calls]
         return message
 
     def __str__(self) -> str:
         return self.text
-
-
-def _as_openai(call: ToolCall) -> dict[str, Any]:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True)

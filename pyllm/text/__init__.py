@@ -5,11 +5,9 @@
 
 from pyllm.text.batches import encode_pairs, encode_texts
 from pyllm.text.chat import encode_chat, render_chat
-from pyllm.text.stream import TextStream
 from pyllm.text.tokenizer import Tokenizer, encode_continuation, encode_prompt, load_tokenizer
 
 __all__ = [
-    "TextStream",
     "Tokenizer",
     "encode_chat",
     "encode_continuation",

@@ -5,33 +5,10 @@ from codecs import utf_8_decode
 from collections.abc import Iterable, Mapping, Sequence
 
 from pyllm.errors import ArgumentError
-from pyllm.text.tokenizer import Tokenizer, check_text
+from pyllm.text.tokenizer import Tokenizer, check_text, starts_text
 
 # Decoded text never holds a surrogate, so those can stand for control tokens.
 _STAND_INS = range(0xD800, 0xE000)
-
-
-class TextStream:
-    """The text of one generation, in pieces that are safe to show and that join to the full decode.
-
-    `prompt` is the tokens whose text is being continued. Leave it out for a text of its own, such as a chat reply.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, *, stop: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
-        self._decoder, self._filter = open_stream(tokenizer, stop, prompt)
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has appeared. Neither it nor anything after it is delivered."""
-        return self._filter.stopped
-
-    def push(self, token_id: int) -> str:
-        """Add a token, and return the text that is now certain."""
-        return self._filter.push(self._decoder.push(token_id))
-
-    def finish(self) -> str:
-        """End the stream, and return what was held back."""
-        return self._filter.push(self._decoder.finish()) + self._filter.flush()
 
 
 class Decoder:
@@ -47,9 +24,7 @@ class Decoder:
         # An unfinished character has at most three bytes.
         tail = b"".join([self._bytes_of(token_id) for token_id in prompt[-3:]])
         self._partial = tail[utf_8_decode(tail, "replace", False)[1] :]
-        # Encoding puts its space at the start and after each control token.
-        at_start = len(prompt) == 0 or prompt[-1] in tokenizer._control_ids
-        self._drop_space = at_start and tokenizer._vocabulary.adds_space
+        self._drop_space = tokenizer._vocabulary.adds_space and starts_text(tokenizer, prompt)
 
     def push(self, token_id: int) -> str:
         if token_id in self._stand_ins_by_id:

@@ -19,8 +19,8 @@ _END_OF_TURN = frozenset(
     {
         *("<|im_end|>", "<|ifm|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
         *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
-        *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<eos>", "</s>"),
-        *("<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "[e~[", "<|eos|>", "<|role_end|>"),
+        *("<end_of_turn>", "<end_of_utterance>", "<turn|>", "<|tool_response>", "<start_function_response>"),
+        *("<eos>", "</s>", "<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "[e~[", "<|eos|>", "<|role_end|>"),
     }
 )
 # These end a turn only in a vocabulary that has the token before the colon: GLM's and Grok-2's.

@@ -15,7 +15,10 @@ _text_delta = functools.lru_cache(maxsize=8192)(Delta)
 
 
 class ReplyReader:
-    """Reads one generation. This class reads a reply that is all answer."""
+    """Reads a generation that is all answer, in pieces that are safe to show and that join to the full decode.
+
+    `prompt` is the tokens whose text is being continued. It is empty for a text of its own, such as a chat reply.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stop: Sequence[str], prompt: Sequence[int], markers: Sequence[str] = ()
