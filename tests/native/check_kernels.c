@@ -302,6 +302,69 @@ static void check_recurrences(void) {
               .sizes = {1 + 3 * flags, 2 + 10 * flags, flags & 1, flags & 2}, .with_options = flags & 4);
 }
 
+/* Returns a digest of everything that a chain gives. */
+static uint64_t sample(const pyllm_backend *backend, int size, pyllm_sampler filter, pyllm_sampler_kind chooser) {
+    struct run run = {.random = size};
+    float *logits = malloc(size * sizeof *logits), scores[4];
+    int32_t history[50], scored[COUNT(scores)] = {-1};
+    for (int token = 0; token < size; token++)
+        logits[token] = token % 7 == 3 ? -INFINITY : roundf(400 * draw_float(&run)) / 32;
+    for (int at = 0; at < COUNT(history); at++)
+        history[at] = draw(&run) % 3;
+    pyllm_sampler chain[] = {filter, {chooser, .seed = size, .feedback = {0.7, 0.1, 100}}};
+    pyllm_sampling sampling = {size,
+                               chain,
+                               COUNT(chain),
+                               history,
+                               COUNT(history),
+                               .state = 6,
+                               .score_count = COUNT(scores),
+                               .scored_tokens = scored,
+                               .scores = scores};
+    MUST(pyllm_sample(backend, &sampling, logits, NULL, size));
+    free(logits);
+    uint64_t digest = sampling.token + (int64_t)(sampling.next_state * 0x1p40);
+    for (int rank = 0; rank < smaller(COUNT(scores), size); rank++)
+        digest = (digest * 31 + scored[rank]) * 31 + (int64_t)(scores[rank] * 0x1p30f);
+    return digest;
+}
+
+static void check_sampler(pyllm_sampler filter) {
+    pyllm_backend *reference, *tuned;
+    MUST(pyllm_reference_backend_create(&reference));
+    for (int index = 0; pyllm_instruction_set(index); index++) {
+        MUST(pyllm_cpu_backend_create(pyllm_instruction_set(index), 1, &tuned));
+        for (pyllm_sampler_kind chooser = PYLLM_SAMPLER_GREEDY; chooser < PYLLM_SAMPLER_KIND_COUNT; chooser++) {
+            for (int size = 1; size < 10000; size = 8 * size + 1) {
+                bool same = sample(tuned, size, filter, chooser) == sample(reference, size, filter, chooser);
+                passed += same;
+                failed += !same;
+                if (!same)
+                    printf("%s: samplers %d and %d on %d tokens: wrong\n", pyllm_instruction_set(index), filter.kind,
+                           chooser, size);
+            }
+        }
+        pyllm_backend_free(tuned);
+    }
+    pyllm_backend_free(reference);
+}
+
+static void check_samplers(void) {
+    const pyllm_sampler filters[] = {
+        {PYLLM_SAMPLER_PENALTIES, .penalties = {20, 1.5, 0.1, 0.2}},
+        {PYLLM_SAMPLER_DRY, .dry = {64, 1, 0.8, 1.5, 1, 3, (const int32_t[]){0, 0, 2}}},
+        {PYLLM_SAMPLER_TOP_N_SIGMA, .sigmas = 0.5},
+        {PYLLM_SAMPLER_TOP_K, .k = 40},
+        {PYLLM_SAMPLER_TYPICAL, .p = 0.5},
+        {PYLLM_SAMPLER_TOP_P, .p = 0.9},
+        {PYLLM_SAMPLER_MIN_P, .min_keep = 3, .p = 0.3},
+        {PYLLM_SAMPLER_XTC, .xtc = {1, 0.004}},
+        {PYLLM_SAMPLER_TEMPERATURE, .temperature = {1, 0.5, 2}},
+    };
+    for (int index = 0; index < COUNT(filters); index++)
+        check_sampler(filters[index]);
+}
+
 /* The argument is the instruction set that must be the best one here. */
 int main(int argument_count, char **arguments) {
     if (argument_count != 2 || strcmp(arguments[1], pyllm_instruction_set(0)) != 0) {
@@ -315,6 +378,7 @@ int main(int argument_count, char **arguments) {
     check_attention(PYLLM_F32);
     check_attention(PYLLM_F16);
     check_recurrences();
+    check_samplers();
     for (int flags = 0; flags < 4; flags++) {
         CHECK(rope, ROPE, PYLLM_F32, 9, .sizes = {flags & 2 ? 16 : 19, flags & 1});
         CHECK(experts, EXPERT_MATMUL, PYLLM_Q8_0, 21, .sizes = {36, 3, flags & 1, 4}, .with_options = flags & 2);

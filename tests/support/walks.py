@@ -5,8 +5,8 @@ import functools
 import numpy as np
 
 from pyllm.errors import GrammarError
-from pyllm.text import TextStream
 from pyllm.text.grammar import Matcher
+from tests.support.streams import TextStream
 
 
 def allowed(matcher):

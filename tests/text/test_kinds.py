@@ -8,8 +8,9 @@ import pytest
 
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import open_gguf
-from pyllm.text import TextStream, Tokenizer, encode_chat, encode_pairs, encode_prompt
+from pyllm.text import Tokenizer, encode_chat, encode_pairs, encode_prompt
 from tests.support import vocabulary
+from tests.support.streams import TextStream
 from tests.support.vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, write_vocabulary_gguf
 from tests.text import samples
 

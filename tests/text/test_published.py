@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from pyllm.text import TextStream, Tokenizer, encode_pairs, encode_texts
+from pyllm.text import Tokenizer, encode_pairs, encode_texts
+from tests.support.streams import TextStream
 from tests.support.vocabulary import CONTROL, NORMAL, UNKNOWN, UNUSED, wordpiece_metadata, write_vocabulary_gguf
 from tests.text import samples
 

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from pyllm.errors import ArgumentError
-from pyllm.text import TextStream
 from pyllm.text.replies import prepare_reply
 from pyllm.text.replies.formats import FORMATS
+from tests.support.streams import TextStream
 from tests.support.vocabulary import CHATML
 from tests.text.replies import (
     BOOKING,

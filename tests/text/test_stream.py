@@ -3,7 +3,7 @@ import random
 import pytest
 
 from pyllm.errors import ArgumentError
-from pyllm.text import TextStream
+from tests.support.streams import TextStream
 from tests.support.vocabulary import IM_END, IM_START, VOCAB_SIZE
 
 

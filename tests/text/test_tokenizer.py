@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from pyllm.errors import ArgumentError, ModelFileError, ModelWarning, UnsupportedError
-from pyllm.text import TextStream, Tokenizer, encode_chat, encode_prompt
+from pyllm.text import Tokenizer, encode_chat, encode_prompt
+from tests.support.streams import TextStream
 from tests.support.vocabulary import (
     CONTROL,
     END_OF_TEXT,
