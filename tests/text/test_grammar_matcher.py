@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pyllm.errors import ArgumentError, GrammarError
-from pyllm.text import Tokenizer
-from pyllm.text.grammar import Constraint, Matcher, lark
+from pyllm.text import Tokenizer, encode_continuation
+from pyllm.text.grammar import Constraint, Matcher, json_expression, lark
 from tests.support import vocabulary
 from tests.support.schemas import record, text
 from tests.support.vocabulary import CONTROL, END_OF_TEXT, IM_END, IM_START, NORMAL, UNKNOWN, USER_DEFINED, VOCAB_SIZE
@@ -235,3 +235,40 @@ def test_the_cache_does_not_keep_a_tokenizer_alive(from_metadata):
     gc.collect()
     gc.collect()
     assert encoder() is None
+
+
+SMALL = json_expression({"type": "integer", "minimum": 5, "maximum": 99}, where="small")
+
+
+@pytest.mark.parametrize("metadata", KINDS[:2])
+def test_a_control_token_after_a_lexeme_that_llguidance_has_not_ended(from_metadata, metadata, capfd):
+    """It panics there, which also spoils the lexer of the other texts."""
+    tokenizer = from_metadata(metadata())
+    (control,) = tokenizer.encode("<s>" if metadata is KINDS[1] else "<|im_start|>", parse_special=True)
+    grammar = f'start: "n=" number <[{control}]> "done"\nnumber: {SMALL}'
+    digits = [token for digit in "41" for token in encode_continuation(tokenizer, digit)]
+
+    def run(matcher):
+        assert after(matcher, *encode_continuation(tokenizer, "n="), *digits) == [control]
+        after(matcher, control, *encode_continuation(tokenizer, "done"))
+        return matcher.must_end
+
+    first, bystander = (start(tokenizer, at_start=False, grammar=grammar) for _ in range(2))
+    assert run(first)
+    for other in (bystander.clone(), start(tokenizer, at_start=False, grammar=grammar)):
+        assert not other.may_end and other.forced_tokens() == encode_continuation(tokenizer, "n=")
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(run, [bystander, *(start(tokenizer, grammar=grammar) for _ in range(3))]))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_an_interrupt_within_llguidance_is_not_lost(tiny, monkeypatch, capfd):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    matcher = start(tiny, regex="abc[de]")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(matcher._table, "_tokenize", interrupt)
+        matcher.forced_tokens()
+    assert matcher.forced_tokens() == list(b"abc")
+    assert capfd.readouterr() == ("", "")

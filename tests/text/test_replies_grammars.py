@@ -9,6 +9,7 @@ import pytest
 from pyllm.errors import ArgumentError, GrammarError
 from pyllm.text.grammar import Constraint, Matcher
 from pyllm.text.replies.formats import FORMATS
+from tests.support.walks import allowed
 from tests.text.replies import BOOK, KINDS, TOOLS, WITH_TOOLS, prepare, read_tokens, recorded_turns, vocabulary
 
 SMALL = {"type": "integer", "minimum": 5, "maximum": 99}
@@ -51,6 +52,12 @@ PHRASES = ["</think>", "\n</parameter>", "</arg_value>", '<|"|>', "<escape>", '"
 ] * 4
 
 
+@pytest.fixture(autouse=True)
+def no_parser_fails(monkeypatch):
+    """The matcher would mend a panic of llguidance, but these grammars must not cause one."""
+    monkeypatch.delattr(Matcher, "_start_over")
+
+
 def walk(reply, kind, generator, phrases=()):
     """Random tokens under the mask, up to an end that it allows. Phrases are mixed in, or few walks would end."""
     tokenizer = vocabulary(kind)
@@ -59,13 +66,13 @@ def walk(reply, kind, generator, phrases=()):
     for _ in range(3000):
         matcher.fill_mask()
         bits = np.unpackbits(matcher.mask.view(np.uint8), bitorder="little")
-        allowed = [token for token in np.flatnonzero(bits).tolist() if token not in tokenizer.end_ids]
-        if matcher.may_end and not (waiting and allowed) and (not allowed or generator.random() < 0.5):
+        options = [token for token in np.flatnonzero(bits).tolist() if token not in tokenizer.end_ids]
+        if matcher.may_end and not (waiting and options) and (not options or generator.random() < 0.5):
             return tokens
         if not waiting and generator.random() < 0.6:
             waiting = list(generator.choice([phrase for phrase in phrases if bits[phrase[0]]] or [[]]))
         if not waiting or not bits[waiting[0]]:
-            waiting = [generator.choice(allowed)]
+            waiting = [generator.choice(options)]
         tokens.append(waiting.pop(0))
         matcher.accept(tokens[-1])
     raise AssertionError(f"no end to {tokenizer.decode(tokens, show_special=True)!r}")
@@ -196,3 +203,31 @@ def test_demands_that_cannot_be_met():
         prepare(tools=tools, tool_format="glm", tool_choice="required")
     with pytest.raises(ArgumentError, match="no answer for the constraint"):
         prepare(tools=TOOLS, tool_format="hermes", tool_choice="now", constraint=Constraint.of(regex="a"))
+
+
+@every_format
+def test_bounded_values_before_a_control_token(format):
+    bounded = [SMALL, {"minimum": 5, "maximum": 6, "multipleOf": 0.5}, {"enum": [1, 10, "a", "ab"]}]
+    bounded += [{"type": "string", "maxLength": 1}, {"type": "integer", "multipleOf": 3, "minimum": 0, "maximum": 9999}]
+    properties = dict(zip("abcde", bounded, strict=True))
+    tools = [{"name": "free", "parameters": {"properties": properties, "required": [*properties]}}]
+    reply = prepare(tools=tools, tool_format=format, tool_choice="required", parallel_tool_calls=False)
+    generator = random.Random(0)
+    for _ in range(8):
+        ((_, arguments),) = read_tokens(reply, walk(reply, "control", generator, FORMATS[format].markers)).calls
+        jsonschema.validate(arguments, tools[0]["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("format", "before"), [("harmony", "<|channel|>final<|message|>"), ("think", "<think></think>\n\n")]
+)
+def test_a_bounded_number_as_the_answer(format, before):
+    tokenizer, reply = (
+        vocabulary("control"),
+        prepare(constraint=Constraint.of(json_schema=SMALL), reasoning_format=format),
+    )
+    matcher = Matcher(reply.constraint, tokenizer, tokenizer.vocab_size)
+    for token in [*tokenizer.encode(before + "41", parse_special=True), tokenizer.eos_id]:
+        assert token in allowed(matcher)
+        matcher.accept(token)
+    assert matcher.must_end

@@ -106,17 +106,18 @@ class CompiledGrammar:
         self.table, self._grammar = table, grammar
         self.doubtful_ids = table.special_ids if grammar.matches_any_byte else ()
         """The special tokens that llguidance's mask may take for text."""
-        self._parsers: dict[bool, LLMatcher] = {}
+        self._parsers: dict[tuple[bool, bool], LLMatcher] = {}
 
-    def parser(self, *, opening: bool = False, fresh: bool = False) -> LLMatcher:
-        if fresh or opening not in self._parsers:
-            # Forcing would choose tokens by how they read further on in a text.
-            source = self._grammar.source + '\n%llguidance {"no_forcing": true}' * opening
+    def parser(self, *, opening: bool = False, forcing: bool = True, fresh: bool = False) -> LLMatcher:
+        # At the opening, forcing would choose tokens by how they read further on in a text.
+        forcing &= not opening
+        if fresh or (opening, forcing) not in self._parsers:
+            source = self._grammar.source + '\n%llguidance {"no_forcing": true}' * (not forcing)
             parser = lark.new_parser(self.table.opening_library if opening else self.table.library, source)
             if parser.is_error():
                 raise GrammarError(f"the constraint cannot be enforced for this model: {lark.failure(parser)}")
-            self._parsers[opening] = parser
-        return self._parsers[opening].deep_copy()
+            self._parsers[opening, forcing] = parser
+        return self._parsers[opening, forcing].deep_copy()
 
     def names(self, token: int) -> bool:
         return any(first <= token <= last for first, last in self._grammar.named)

@@ -58,7 +58,7 @@ class TaggedValue:
             return rules.followed_by(rules.text(without=[closer.strip()], shape=self._shape), closer)
         words = [quoted(word) for word in self._words if closer.strip() not in word]
         words += [quoted(name) for branch in self._others for name in python_names(branch)]
-        # llguidance fails an assertion if only a control token can follow a number that it is not sure has ended.
+        # If only a control token could follow a number, llguidance would panic, and the matcher have to start over.
         padding = ' " "?' if rules.is_control(closer) else ""
         others = [rules.json(union(self._others).standalone(), where) + padding] if self._others else []
         return f"{either(words + others)} {rules.literal(closer)}"
