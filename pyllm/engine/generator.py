@@ -1,8 +1,10 @@
 """From prompts and options to the chunks of their completions."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,20 +18,22 @@ from pyllm.engine.transcript import Outbox, Transcript
 from pyllm.engine.work import parse_input
 from pyllm.errors import ContextFullError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
-from pyllm.samplers import Grammar, SamplerChain
+from pyllm.samplers import SamplerChain
 from pyllm.samplers.chain import Link
 from pyllm.samplers.recipe import recommended_sampling
 from pyllm.text import Tokenizer
-from pyllm.text.grammar import Constraint
-from pyllm.text.replies import ReplyReader, prepare_reply
+from pyllm.text.replies import ReplyReader
 from pyllm.text.tokenizer import starts_text
+
+if TYPE_CHECKING:
+    from pyllm.text.grammar import Constraint
 
 
 class _Opening(NamedTuple):
     """How one completion starts."""
 
     prompt: Prompt
-    constraint: Constraint | None
+    constraints: Sequence[Constraint]
     reader: ReplyReader | None
     continued: Sequence[int]
     """The tokens whose text it continues, if it does."""
@@ -63,22 +67,28 @@ class Generator:
         if settings.stop and not self._tokenizer:
             raise UnsupportedError("the model has no vocabulary, so it cannot watch for stop strings")
         openings = []
-        for prompt in map(self._checked, prompts):
+        for given in prompts:
+            prompt = self._checked(given, settings)
             continued = () if self._decoder_start or prompt.extras else prompt.tokens[-3:].tolist()
             reader = ReplyReader(self._tokenizer, settings.stop, continued) if self._tokenizer else None
-            openings.append(_Opening(prompt, settings.constraint, reader, continued))
+            openings.append(_Opening(prompt, settings.constraints, reader, continued))
         return self._submit(openings, settings, make)
 
     def reply(self, tokenizer: Tokenizer, conversations: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Chunk]:
         """`complete` for conversations."""
+        from pyllm.text.replies.reply import prepare_reply
+
         own = among(ReplyOptions, options)
         settings, make = self._parse({name: value for name, value in options.items() if name not in own})
         openings = []
         for messages in conversations:
-            reply = prepare_reply(tokenizer, messages, constraint=settings.constraint, **own)
+            # Each grammar of the chain is about the answer, so each has to let reasoning and calls through.
+            replies = [prepare_reply(tokenizer, messages, constraint=each, **own) for each in settings.constraints]
+            reply = replies[0] if replies else prepare_reply(tokenizer, messages, **own)
+            constraints = [each.constraint for each in replies or [reply] if each.constraint]
             continued = reply.prompt if own.get("continue_final_message") else ()
             reader = reply.reader(settings.stop)
-            openings.append(_Opening(self._checked(reply.prompt), reply.constraint, reader, continued))
+            openings.append(_Opening(self._checked(reply.prompt, settings), constraints, reader, continued))
         return self._submit(openings, settings, make)
 
     def close(self) -> None:
@@ -91,8 +101,8 @@ class Generator:
         """The settings of a call, and what makes its requests."""
         return GenerateSettings.parse(options, self._recommended), Request
 
-    def _links(self, settings: GenerateSettings, constraint: Constraint | None) -> list[Link]:
-        return settings.links(constraint)
+    def _links(self, settings: GenerateSettings, constraints: Sequence[Constraint]) -> list[Link]:
+        return settings.links(constraints)
 
     def _submit(
         self, openings: Sequence[_Opening], settings: GenerateSettings, make: Callable[..., Request]
@@ -102,10 +112,10 @@ class Generator:
             prompt, source = (self._decoder_start, opening.prompt) if self._decoder_start else (opening.prompt, None)
             if settings.prompt_logprobs is not None and (source or prompt.extras):
                 raise UnsupportedError("prompt_logprobs needs a prompt of tokens that the model predicts, one by one")
-            chain = SamplerChain(self._links(settings, opening.constraint))
+            chain = SamplerChain(self._links(settings, opening.constraints))
             chain.reset(() if prompt.extras else prompt.tokens)
             is_start = self._tokenizer is None or starts_text(self._tokenizer, opening.continued)
-            parser = next((link._constraint for link in chain if isinstance(link, Grammar)), None)
+            parser = next((each for each in settings.constraints if each.has_value), None)
             requests.append(
                 make(
                     prompt,
@@ -119,10 +129,10 @@ class Generator:
             )
         return self._step_loop().stream(requests, outbox)
 
-    def _checked(self, given: object) -> Prompt:
+    def _checked(self, given: object, settings: GenerateSettings) -> Prompt:
         prompt = Prompt(*parse_input(given, *self._sizes))
         # An encoder's input does not share its sequence with the completion.
-        if len(prompt.tokens) > self._n_ctx - (self._decoder_start is None):
+        if len(prompt.tokens) > self._n_ctx - (self._decoder_start is None and settings.max_tokens > 0):
             raise ContextFullError(
                 f"the prompt's {len(prompt.tokens)} tokens leave no room in a context of n_ctx={self._n_ctx}"
             )

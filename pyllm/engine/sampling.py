@@ -1,10 +1,11 @@
 """The options of generation."""
 
-import difflib
+from __future__ import annotations
+
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from pyllm import arguments
 from pyllm._runtime import MAX_RANKED
@@ -14,8 +15,10 @@ from pyllm.samplers import Grammar, SamplerChain
 from pyllm.samplers.chain import Link
 from pyllm.samplers.choosers import Chooser
 from pyllm.samplers.recipe import SamplingOptions, samplers_from
-from pyllm.text.grammar import Constraint
 from pyllm.text.replies.tools import ToolSource
+
+if TYPE_CHECKING:
+    from pyllm.text.grammar import Constraint
 
 
 class UnmaskOptions(TypedDict, total=False):
@@ -76,8 +79,7 @@ class GenerateSettings:
 
     max_tokens: int
     samplers: Sequence[Link]
-    """Up to the one that chooses."""
-    constraint: Constraint | None
+    """Up to the one that chooses. A constraint goes first, so that no filter can leave it nothing."""
     stop: str | Sequence[str]
     ignore_eos: bool
     logprobs: int | None
@@ -85,7 +87,7 @@ class GenerateSettings:
     adapters: Mix = ()
 
     @staticmethod
-    def parse(options: Mapping[str, Any], recommended: Mapping[str, Any]) -> "GenerateSettings":
+    def parse(options: Mapping[str, Any], recommended: Mapping[str, Any]) -> GenerateSettings:
         for name in options.keys() - GenerateOptions.__annotations__.keys():
             raise ArgumentError(_no_such_option(name))
         given = {name: value for name, value in options.items() if value is not None}
@@ -95,8 +97,7 @@ class GenerateSettings:
             max_tokens=min(
                 arguments.integer("max_tokens", given.get("max_tokens", 2**63), 0, 2**63), arguments.LARGEST_LENGTH
             ),
-            samplers=_seeded(_samplers(given, recommended), given.get("seed")),
-            constraint=Constraint.of(**among(ConstraintOptions, given)),
+            samplers=[*_grammar_of(given), *_seeded(_samplers(given, recommended), given.get("seed"))],
             stop=given.get("stop", ()),
             ignore_eos=arguments.flag("ignore_eos", given.get("ignore_eos", False)),
             logprobs=_top_count("logprobs", given),
@@ -104,12 +105,17 @@ class GenerateSettings:
             adapters=parse_mix(given.get("lora")),
         )
 
-    def links(self, constraint: Constraint | None) -> list[Link]:
-        """The chain of one completion. The grammar goes first, so that no filter can leave it nothing."""
-        links = [*([Grammar(constraint)] if constraint else []), *self.samplers]
-        if self.ignore_eos and any(isinstance(link, Grammar) for link in links):
+    @property
+    def constraints(self) -> list[Constraint]:
+        return [link._constraint for link in self.samplers if isinstance(link, Grammar)]
+
+    def links(self, constraints: Sequence[Constraint]) -> list[Link]:
+        """The chain of one completion. The `constraints` take the places of its own, or go first if it has none."""
+        grammars = map(Grammar, constraints)
+        links = [next(grammars) if isinstance(link, Grammar) else link for link in self.samplers]
+        if self.ignore_eos and constraints:
             raise ArgumentError("ignore_eos cannot go on past the end of a grammar")
-        return links
+        return [*grammars, *links]
 
 
 def among(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,8 +126,18 @@ def among(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
 def _no_such_option(name: str) -> str:
     if name in ReplyOptions.__annotations__:
         return f"{name} is an option of chat, and not of generate"
+    import difflib
+
     near = difflib.get_close_matches(name, ChatOptions.__annotations__, 1)
     return f"there is no option named {name!r}" + (f"; the nearest is {near[0]}" if near else "")
+
+
+def _grammar_of(given: Mapping[str, Any]) -> list[Link]:
+    if not (options := among(ConstraintOptions, given)):
+        return []
+    from pyllm.text.grammar import Constraint
+
+    return [Grammar(Constraint.of(**options))]
 
 
 def _samplers(given: Mapping[str, Any], recommended: Mapping[str, Any]) -> Sequence[Link]:

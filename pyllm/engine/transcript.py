@@ -1,12 +1,17 @@
 """From a completion's tokens to its chunks and its result."""
 
+from __future__ import annotations
+
 from collections import deque
+from typing import TYPE_CHECKING
 
 from pyllm.engine.results import Chunk, Completion, FinishReason, Logprob, Usage
 from pyllm.engine.sampling import GenerateSettings
 from pyllm.errors import Error
-from pyllm.text.grammar import Constraint
 from pyllm.text.replies import Delta, ReplyReader
+
+if TYPE_CHECKING:
+    from pyllm.text.grammar import Constraint
 
 Outbox = deque[Chunk | Error]
 """Where the requests of one call leave their news."""

@@ -4,12 +4,14 @@ A completion starts as mask tokens, and is filled in one block after another. Ea
 of the block, and keeps the proposals that the model is surest of.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -26,7 +28,9 @@ from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllm.samplers import LogitBias, Sampler
 from pyllm.samplers.chain import Link
 from pyllm.text import Tokenizer
-from pyllm.text.grammar import Constraint
+
+if TYPE_CHECKING:
+    from pyllm.text.grammar import Constraint
 
 # The defaults that were published with LLaDA and LLaDA2.
 _BLOCK = 32
@@ -174,9 +178,9 @@ class Unmasker(Generator):
             method = replace(method, masks=settings.max_tokens)
         return settings, functools.partial(_Canvas, method=method)
 
-    def _links(self, settings: GenerateSettings, constraint: Constraint | None) -> list[Link]:
+    def _links(self, settings: GenerateSettings, constraints: Sequence[Constraint]) -> list[Link]:
         assert self._mask is not None
-        for link in (links := super()._links(settings, constraint)):
+        for link in (links := super()._links(settings, constraints)):
             if isinstance(link, Sampler) and link._follows_history:
                 raise UnsupportedError(f"the model fills in tokens out of order, so {link!r} cannot follow its text")
         return [LogitBias({self._mask: -math.inf}), *links]

@@ -17,10 +17,10 @@ from pyllm.errors import ArgumentError
 from pyllm.samplers.choosers import Chooser
 from pyllm.samplers.functions import Function, LogitsFunction, as_logits
 from pyllm.samplers.grammar import Grammar, Progress
+from pyllm.samplers.penalties import LogitBias
 from pyllm.samplers.pipeline import Candidates, Pipeline
 from pyllm.samplers.sampler import Description, Sampler, Vocabulary
 from pyllm.text import Tokenizer
-from pyllm.text.grammar import Matcher
 
 Link: TypeAlias = Sampler | LogitsFunction
 
@@ -82,9 +82,11 @@ class SamplerChain:
 
     def accept(self, token: int) -> None:
         """Tell the chain of a generated token that it did not choose itself."""
-        token = arguments.integer("token", token, 0, self._vocabulary.size - 1 if self._vocabulary else 2**31 - 1)
         if self._vocabulary:
             self._bind(self._vocabulary.size, starts_text=self._vocabulary.starts_text)
+        elif self._tokenizer and any(isinstance(slot.link, Grammar) for slot in self._running()):
+            self._bind(self._tokenizer.vocab_size)  # So that it can refuse the token now, and not at every later step.
+        token = arguments.integer("token", token, 0, self._vocabulary.size - 1 if self._vocabulary else 2**31 - 1)
         grammars = [slot.progress for slot in self._running() if slot.progress]
         for progress in grammars[1:]:  # So that none has moved on if one refuses.
             progress.matcher.clone().accept(token)
@@ -188,13 +190,24 @@ class SamplerChain:
         assert isinstance(slot.link, Sampler)
         if not isinstance(slot.link, Grammar):
             return slot.link._describe(vocabulary) | {"seed": slot.seed}
-        if slot.progress is None:
-            tokenizer = vocabulary.tokenizer_for("a grammar")
-            matcher = Matcher(slot.link._constraint, tokenizer, vocabulary.size, at_start=vocabulary.starts_text)
+        tokenizer = vocabulary.tokenizer_for("a grammar")
+        forces = not any(_rules_out_text(other.link, tokenizer) for other in self._running() if other is not slot)
+        if slot.progress is None or slot.progress.matcher.forces != forces:
+            from pyllm.text.grammar import Matcher
+
+            at_start = vocabulary.starts_text and slot.first_token == len(self._memory) - self._memory.draw
+            matcher = Matcher(slot.link._constraint, tokenizer, vocabulary.size, at_start=at_start, forces=forces)
             for token in self._memory.history[slot.first_token :].tolist():
                 matcher.accept(token)
             slot.progress = Progress(matcher)
         return slot.progress.describe()
+
+
+def _rules_out_text(link: Link, tokenizer: Tokenizer) -> bool:
+    """Beside such a sampler a grammar must allow every spelling, because the usual one may be gone."""
+    if isinstance(link, LogitBias):
+        return any(bias == -np.inf and token not in tokenizer.end_ids for token, bias in link.biases.items())
+    return isinstance(link, Grammar)
 
 
 def _row_of(logits: Any) -> NDArray[np.float32]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyllm.errors import ArgumentError, SamplingError
 from pyllm.samplers.background import Task
 from pyllm.samplers.sampler import Description, Sampler
-from pyllm.text.grammar import Constraint, Matcher
+
+if TYPE_CHECKING:
+    from pyllm.text.grammar import Constraint, Matcher
 
 
 class Grammar(Sampler):
@@ -27,6 +29,8 @@ class Grammar(Sampler):
         choices: Sequence[str] | None = None,
         json_whitespace: int | None = None,
     ) -> None:
+        from pyllm.text.grammar import Constraint
+
         constraint = (
             grammar
             if isinstance(grammar, Constraint)

@@ -68,8 +68,10 @@ class Pipeline:
 
     @property
     def must_end(self) -> bool:
-        """Whether a grammar allows no more text."""
-        return bool(self._grammars) and all(progress.matcher.must_end for progress in self._grammars)
+        """Whether a grammar allows no more text, and none needs more."""
+        return any(progress.matcher.must_end for progress in self._grammars) and all(
+            progress.matcher.may_end for progress in self._grammars
+        )
 
     def begin(self, top: int | None = None) -> Sampling:
         """The part for the graph, with scores if there is a `top`. From now on the masks are being computed."""

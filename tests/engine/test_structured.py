@@ -3,12 +3,15 @@
 import json
 import re
 
+import numpy as np
 import pydantic
 import pytest
 
+from pyllm import SamplerChain, Tokenizer
 from pyllm.engine import program
-from pyllm.errors import GrammarError
-from pyllm.samplers import Dist, Grammar, MirostatV2, Penalties
+from pyllm.errors import ArgumentError, ContextFullError, GrammarError
+from pyllm.samplers import Dist, Grammar, Greedy, MirostatV2, Penalties
+from tests.support.vocabulary import CHATML, sentencepiece_metadata, write_vocabulary_gguf
 
 ASK = [{"role": "user", "content": "Describe a city."}]
 
@@ -72,3 +75,55 @@ def test_a_bad_constraint_is_refused_before_the_stream_starts(model):
     for options in [{"json_schema": {"type": "array", "uniqueItems": True}}, {"regex": "("}, {"grammar": "root ::= x"}]:
         with pytest.raises(GrammarError):
             model.chat(ASK, stream=True, **options)
+
+
+def test_the_grammars_of_a_chain_apply_after_reasoning(model):
+    def close_reasoning(tokens, logits):
+        written = model.tokenizer.decode(tokens).encode().partition(b"<think>")[2]
+        if len(written) < len(script := b"Hm.</think>"):
+            logits[script[len(written)]] += 100
+
+    grammars = [Grammar(regex="f.*"), Grammar(json_schema={"type": "boolean"})]
+    result = model.chat(ASK, chat_template=CHATML + "<think>", sampler=[*grammars, close_reasoning, Greedy()])
+    assert (result.reasoning, result.text, result.parsed) == ("Hm.", "false", False)
+    with pytest.raises(ArgumentError, match="no answer for the constraint"):
+        model.chat(ASK, tools=[{"name": "f"}], tool_choice="f", tool_format="hermes", sampler=[grammars[0], Greedy()])
+
+
+def test_several_grammars_end_when_one_must_and_the_others_may(model):
+    result = model.generate("a", max_tokens=1, regex="[ab]", sampler=[Grammar(regex="[b-z]+"), Dist()])
+    assert (result.text, result.finish_reason) == ("b", "stop")
+
+
+def test_forced_text_is_spelled_another_way_if_its_token_is_ruled_out(model):
+    (hello,) = model.tokenizer.encode("Hello")
+    assert model.generate("a", regex="Hello").tokens == [hello]
+    assert model.generate("a", regex="Hello", logit_bias={hello: -np.inf}).text == "Hello"
+    assert model.generate("a", regex="Hello", sampler=[Grammar(f"start: <[^{hello}]>+"), Dist()]).text == "Hello"
+
+
+def test_any_failure_of_a_validator_is_typed_and_keeps_the_output(model):
+    class Known(City):
+        @pydantic.field_validator("name")
+        def look_up(cls, name):
+            return {}[name]
+
+    text = model.generate("a", json_schema=City, seed=1).text
+    with pytest.raises(GrammarError, match=f"(?s)KeyError.*{re.escape(text)}"):
+        model.generate("a", json_schema=Known, seed=1)
+
+
+def test_a_prompt_that_is_only_scored_may_fill_the_context(model):
+    assert len(model.generate([1] * model.n_ctx, max_tokens=0, prompt_logprobs=0).prompt_logprobs) == model.n_ctx
+    with pytest.raises(ContextFullError):
+        model.generate([1] * model.n_ctx, max_tokens=1)
+
+
+def test_a_grammar_that_joins_a_text_drops_no_space(tmp_path):
+    tokenizer = Tokenizer.load(write_vocabulary_gguf(tmp_path / "spm.gguf", sentencepiece_metadata()))
+    chain, logits = SamplerChain([Grammar(regex="the|or")], tokenizer=tokenizer), np.zeros(tokenizer.vocab_size)
+    with pytest.raises(GrammarError):
+        chain.accept(*tokenizer.encode("Hello"))
+    chain.accept(the := tokenizer.encode("the")[0])
+    chain[0] = Grammar(regex="the|or")
+    assert the not in chain.candidates(logits).tokens

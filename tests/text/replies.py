@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pyllm.text import Tokenizer
-from pyllm.text.replies import prepare_reply
+from pyllm.text.replies.reply import prepare_reply
 from tests.support.vocabulary import CHATML, CONTROL, NORMAL, USER_DEFINED, bpe_metadata, write_vocabulary_gguf
 
 MARKERS = """

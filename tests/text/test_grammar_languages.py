@@ -136,10 +136,9 @@ def test_embedded_constraints_keep_to_themselves(tiny):
         "four": Constraint.of(regex="x+"),
     }
     source = f'start: A one A two three four {json_expression({"type": "null"}, where="here")}\nA: "|"\n'
-    constraint = Constraint.from_lark(source + "".join(part.embedded(name) for name, part in parts.items()), parse=len)
+    constraint = Constraint.from_lark(source + "".join(part.embedded(name) for name, part in parts.items()))
     texts = ["|a_a|(1)[3,9]xxnull", "|aa|(_1)[3]xnull", "_|aa|1[3]xnull", "|aa|1[ 3]xnull", "|aa|1[4]xnull"]
     assert [text for text in texts if accepts(constraint, tiny, text)] == texts[:1]
-    assert constraint.parse("abc") == 3
 
 
 @pytest.mark.parametrize(

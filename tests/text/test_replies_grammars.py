@@ -184,7 +184,6 @@ def test_a_grammar_only_where_one_is_needed():
     assert prepare(constraint=constraint).constraint is constraint
     assert prepare(constraint=constraint, chat_template=WITH_TOOLS + "<think></think>").constraint is constraint
     opened = prepare(constraint=constraint, chat_template=WITH_TOOLS + "<think>\n")
-    assert opened.constraint.parse('{"name": "a"}') == {"name": "a"}
     assert accepts(opened, "control", 'Hm.\n</think>\n\n{"name": "a"}')
     assert not accepts(opened, "control", '{"name": "a"}')
 

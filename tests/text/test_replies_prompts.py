@@ -5,8 +5,9 @@ import pytest
 
 from pyllm.errors import ArgumentError, TemplateError
 from pyllm.text import Tokenizer, encode_chat
-from pyllm.text.replies import ToolCall, prepare_reply
+from pyllm.text.replies import ToolCall
 from pyllm.text.replies.formats import FORMATS, detect_format
+from pyllm.text.replies.reply import prepare_reply
 from tests.support.vocabulary import CHATML, END_OF_TEXT, IM_END, IM_START, bpe_metadata
 from tests.text.replies import TOOLS, USER, WITH_TOOLS, prepare, read, read_tokens, recorded_turns, vocabulary
 

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from pyllm.errors import ArgumentError
-from pyllm.text.replies import prepare_reply
 from pyllm.text.replies.formats import FORMATS
+from pyllm.text.replies.reply import prepare_reply
 from tests.support.streams import TextStream
 from tests.support.vocabulary import CHATML
 from tests.text.replies import (

@@ -19,7 +19,8 @@ from pyllm.text.grammar.patterns import read_regex
 from pyllm.text.grammar.schema import is_model
 from pyllm.text.tokenizer import check_text
 
-_FLAGS = {re.ASCII: "a", re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
+# MULTILINE changes nothing for anchors at the ends of a whole match.
+_FLAGS = {re.ASCII: "a", re.IGNORECASE: "i", re.DOTALL: "s", re.VERBOSE: "x"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,18 +64,24 @@ class Constraint:
         return None
 
     @classmethod
-    def from_lark(cls, source: str, *, parse: Callable[[str], Any] | None = None) -> Constraint:
-        """The constraint of a Lark grammar, which may name tokens as `<[id]>`. `parse` reads a finished text."""
+    def from_lark(cls, source: str) -> Constraint:
+        """The constraint of a Lark grammar, which may name tokens as `<[id]>`."""
         check_text(source, "grammar")
         lark.check(source)
-        return cls(source, _label("grammar", source), parse)
+        return cls(source, _label("grammar", source))
+
+    @property
+    def has_value(self) -> bool:
+        """Whether `parse` gives one."""
+        return self._parse is not None
 
     def parse(self, text: str) -> Any:
         """The value of a finished text: its decoded JSON or its Pydantic instance, and None for other kinds."""
         try:
             return self._parse(text) if self._parse else None
-        except (ValueError, RecursionError) as error:
-            raise GrammarError(f"the output {reprlib.repr(text)} could not be parsed: {error}") from error
+        except Exception as error:  # A Pydantic class runs its owner's code.
+            reason = f"{type(error).__name__}: {error}"
+            raise GrammarError(f"the output could not be parsed: {reason}\nThe output was: {text}") from error
 
     def embedded(self, name: str) -> str:
         """Lark that defines the rule `name` as this constraint's texts, and changes nothing else in a grammar."""

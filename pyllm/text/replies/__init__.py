@@ -1,7 +1,9 @@
-"""A chat model's reply: the prompt and grammar that ask for it, and the reader of its text, reasoning and calls."""
+"""A chat model's reply: the prompt and grammar that ask for it, and the reader of its text, reasoning and calls.
+
+Only what every generation needs is imported here. A chat starts at `reply.prepare_reply`.
+"""
 
 from pyllm.text.replies.parts import Delta, ToolCall, ToolCallDelta
 from pyllm.text.replies.reader import ReplyReader
-from pyllm.text.replies.reply import Reply, prepare_reply
 
-__all__ = ["Delta", "Reply", "ReplyReader", "ToolCall", "ToolCallDelta", "prepare_reply"]
+__all__ = ["Delta", "ReplyReader", "ToolCall", "ToolCallDelta"]

@@ -6,13 +6,13 @@ in place of the arguments and the results, and the first that shows every tag is
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pyllm.errors import ArgumentError, TemplateError
 from pyllm.text.chat import Chat
-from pyllm.text.messages import REASONING_KEYS, Message, checked_messages, plain_data
+from pyllm.text.messages import REASONING_KEYS, Message, plain_data
 from pyllm.text.replies.call_format import CallFormat
 from pyllm.text.replies.output import parse_json
 from pyllm.text.replies.parts import ToolCall
@@ -35,10 +35,14 @@ class _Form:
     """The format in which calls are written into the content, for a template that ignores `tool_calls`."""
 
 
-def fitted_conversation(chat: Chat, messages: Sequence[Mapping[str, Any]], format: CallFormat | None) -> list[Message]:
-    """The checked and shielded messages, in a form of which the template shows every call and result."""
-    history = _with_calls_checked(checked_messages(messages), format)
-    if not any("tool_calls" in message or message["role"] == "tool" for message in history):
+def mentions_calls(messages: list[Message]) -> bool:
+    return any("tool_calls" in message or message["role"] == "tool" for message in messages)
+
+
+def fitted_conversation(chat: Chat, messages: list[Message], format: CallFormat | None) -> list[Message]:
+    """Checked messages, shielded and in a form of which the template shows every call and result."""
+    history = _with_calls_checked(messages, format)
+    if not mentions_calls(history):
         return chat.conversation(history)
 
     _shaped(chat, history, _Form())  # Bad data is the caller's fault, whatever the template makes of it.

@@ -1,12 +1,9 @@
-"""Splits a reply into its answer, reasoning and calls while it is generated."""
+"""Reads a reply while it is generated."""
 
 import functools
 from collections.abc import Sequence
 
-from pyllm.text.replies.output import Output
 from pyllm.text.replies.parts import Delta, ToolCall
-from pyllm.text.replies.scanner import Scanner
-from pyllm.text.replies.turn import Turn
 from pyllm.text.stream import open_stream
 from pyllm.text.tokenizer import Tokenizer
 
@@ -39,30 +36,3 @@ class ReplyReader:
     def finish(self, *, is_cut: bool) -> Delta:
         """End the reply, and return what was held back. `is_cut` says that the model did not end it itself."""
         return Delta(self._stops.push(self._decoder.finish()) + self._stops.flush())
-
-
-class TurnReader(ReplyReader):
-    """Reads a reply that may have reasoning or calls."""
-
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], prompt: Sequence[int], turn: Turn) -> None:
-        super().__init__(tokenizer, stop, prompt, turn.markers)
-        self._scanner = Scanner(self._decoder.stand_ins, turn.markers)
-        self._output = Output(self._scanner, self._stops, turn.callable_tools, turn.new_call_id)
-        self._parser = turn.read(self._scanner, self._output)
-        self.tool_calls = self._output.calls
-
-    def push(self, token_id: int) -> Delta:
-        if self.stopped:
-            return Delta()
-        self._scanner.feed(self._decoder.push(token_id))
-        next(self._parser, None)
-        return self._output.take_delta()
-
-    def finish(self, *, is_cut: bool) -> Delta:
-        if self.stopped:
-            return Delta()
-        self._scanner.feed(self._decoder.finish())
-        self._scanner.close(is_cut=is_cut)
-        next(self._parser, None)
-        self._output.finish()
-        return self._output.take_delta()

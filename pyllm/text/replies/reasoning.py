@@ -70,6 +70,9 @@ class Reasoning:
         return replace(self, gap=before[len(before.rstrip()) :]) if before.rstrip().endswith(self.closer) else self
 
 
+HARMONY_SIGNS = ("<|start|>", "<|channel|>", "<|message|>")
+"""What shows a template to use gpt-oss's format, which is one of both reasoning and calls."""
+
 # In the order in which they are looked for.
 REASONING_FORMATS = {
     "granite-3.2": Reasoning("Here is my thought process:", "Here is my response:", "\n", is_requested=True),

@@ -9,16 +9,14 @@ from typing import TYPE_CHECKING, Any
 from pyllm import arguments
 from pyllm.errors import ArgumentError, TemplateError
 from pyllm.text.chat import Chat
-from pyllm.text.messages import Message
+from pyllm.text.messages import Message, checked_messages
 from pyllm.text.replies.call_format import CallFormat
-from pyllm.text.replies.formats import FORMATS, detect_format
-from pyllm.text.replies.formats.harmony import Harmony, HarmonyTurn
-from pyllm.text.replies.history import fitted_conversation, with_tools_described
-from pyllm.text.replies.reader import ReplyReader, TurnReader
-from pyllm.text.replies.reasoning import REASONING_FORMATS, Start, detect_reasoning
+from pyllm.text.replies.history import fitted_conversation, mentions_calls, with_tools_described
+from pyllm.text.replies.reader import ReplyReader
+from pyllm.text.replies.reasoning import HARMONY_SIGNS, REASONING_FORMATS, Start, detect_reasoning
 from pyllm.text.replies.rules import Rules
 from pyllm.text.replies.tools import ToolSource, checked_choice, checked_tools
-from pyllm.text.replies.turn import Turn
+from pyllm.text.replies.turn import Turn, TurnReader
 from pyllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -31,7 +29,7 @@ class Reply:
 
     prompt: list[int]
     constraint: Constraint | None
-    """The grammar of the whole turn. Its `parse` is the caller's, for the text of a turn without calls."""
+    """The grammar of the whole turn."""
     _tokenizer: Tokenizer = field(repr=False)
     _turn: Turn | None = field(repr=False)
     _is_continued: bool = field(repr=False)
@@ -74,20 +72,29 @@ def prepare_reply(
     # A model that sees tools which it may not call tries to all the same, and garbles its answer.
     definitions = [] if choice == "none" else [tool.definition for tool in offered.values()]
     chat = Chat(tokenizer, chat_template, template_args, definitions, parse_special=parse_special)
-    format = _call_format(chat, tool_format, has_tools=bool(definitions))
+    messages = checked_messages(messages)
+    is_plain = not (definitions or tool_format is not None or mentions_calls(messages) or _uses_harmony(chat))
+    format = None if is_plain else _call_format(chat, tool_format, has_tools=bool(definitions))
     conversation = _conversation(chat, messages, format)
     text = chat.render(conversation, continue_final_message=continue_final_message)
     continued = conversation[-1]["content"] if continue_final_message else ""
 
     chosen = chosen if format else {}
     shape = Turn(None, Start.AMID_ANSWER, format if chosen else None, chosen, choice, is_parallel, constraint)
-    turn = _with_reasoning(shape, reasoning_name, isinstance(format, Harmony), chat, text, continued)
+    is_harmony = format is not None and format.signs == HARMONY_SIGNS
+    turn = _with_reasoning(shape, reasoning_name, is_harmony, chat, text, continued)
     if turn is not None and turn.needs_grammar:
         constraint = _constraint_of(turn, tokenizer)
     return Reply(chat.encode(text), constraint, tokenizer, turn, continue_final_message)
 
 
+def _uses_harmony(chat: Chat) -> bool:
+    return all(sign in chat.source for sign in HARMONY_SIGNS)
+
+
 def _call_format(chat: Chat, name: str | None, *, has_tools: bool) -> CallFormat | None:
+    from pyllm.text.replies.formats import FORMATS, detect_format
+
     if name is not None and (name := arguments.choice("tool_format", name, ["auto", *FORMATS])) != "auto":
         return FORMATS[name]
     format = detect_format(chat.source)
@@ -104,7 +111,7 @@ def _call_format(chat: Chat, name: str | None, *, has_tools: bool) -> CallFormat
     return format
 
 
-def _conversation(chat: Chat, messages: Sequence[Mapping[str, Any]], format: CallFormat | None) -> list[Message]:
+def _conversation(chat: Chat, messages: list[Message], format: CallFormat | None) -> list[Message]:
     tools = chat.variables["tools"]
     needs_describing = format is not None and format.is_writable and tools and "tools" not in chat.template.names
     if needs_describing:
@@ -116,6 +123,8 @@ def _conversation(chat: Chat, messages: Sequence[Mapping[str, Any]], format: Cal
 def _with_reasoning(turn: Turn, name: str, is_harmony: bool, chat: Chat, prompt: str, continued: str) -> Turn | None:
     """The turn with its format of reasoning and its start, or None if the whole reply is the answer."""
     if is_harmony or name == "harmony":
+        from pyllm.text.replies.formats.harmony import Harmony, HarmonyTurn
+
         if name not in ("auto", "none", "harmony") or not isinstance(turn.format, Harmony | None):
             raise ArgumentError("harmony is a format of both reasoning and calls, and cannot be mixed with another")
         if name == "none" and not turn.tools and turn.constraint is None:
@@ -134,4 +143,4 @@ def _constraint_of(turn: Turn, tokenizer: Tokenizer) -> Constraint:
     controls = tokenizer._vocabulary.controls
     rules = Rules({marker: controls[marker] for marker in turn.markers if marker in controls})
     source = rules.source(turn.grammar(rules))
-    return Constraint.from_lark(source, parse=turn.constraint.parse if turn.constraint else None)
+    return Constraint.from_lark(source)

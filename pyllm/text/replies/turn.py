@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pyllm.text.replies.call_format import CallFormat, new_call_id
 from pyllm.text.replies.output import Output
+from pyllm.text.replies.parts import Delta
+from pyllm.text.replies.reader import ReplyReader
 from pyllm.text.replies.reasoning import Reasoning, Start
 from pyllm.text.replies.rules import Rules, either, quoted
 from pyllm.text.replies.scanner import Parser, Scanner
 from pyllm.text.replies.tools import Choice, Tool
+from pyllm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from pyllm.text.grammar import Constraint
@@ -138,3 +141,30 @@ class Turn:
             return f"{opener} {calls} | {self.answer(rules)}"
         opener = either(rules.followed_by(text, opener) for opener in openers)
         return f"{opener}{'?' if bare_start else ''} {calls} | {text}"
+
+
+class TurnReader(ReplyReader):
+    """Reads a reply that may have reasoning or calls."""
+
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], prompt: Sequence[int], turn: Turn) -> None:
+        super().__init__(tokenizer, stop, prompt, turn.markers)
+        self._scanner = Scanner(self._decoder.stand_ins, turn.markers)
+        self._output = Output(self._scanner, self._stops, turn.callable_tools, turn.new_call_id)
+        self._parser = turn.read(self._scanner, self._output)
+        self.tool_calls = self._output.calls
+
+    def push(self, token_id: int) -> Delta:
+        if self.stopped:
+            return Delta()
+        self._scanner.feed(self._decoder.push(token_id))
+        next(self._parser, None)
+        return self._output.take_delta()
+
+    def finish(self, *, is_cut: bool) -> Delta:
+        if self.stopped:
+            return Delta()
+        self._scanner.feed(self._decoder.finish())
+        self._scanner.close(is_cut=is_cut)
+        next(self._parser, None)
+        self._output.finish()
+        return self._output.take_delta()

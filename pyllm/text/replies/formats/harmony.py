@@ -6,7 +6,7 @@ from typing import Self
 from pyllm.text.replies.call_format import CallFormat
 from pyllm.text.replies.formats.json_calls import arguments_grammar, pass_object
 from pyllm.text.replies.output import Output
-from pyllm.text.replies.reasoning import Start
+from pyllm.text.replies.reasoning import HARMONY_SIGNS, Start
 from pyllm.text.replies.rules import Rules, either
 from pyllm.text.replies.scanner import MalformedCallError, Parser, Scanner
 from pyllm.text.replies.tools import NAME, Tool
@@ -17,7 +17,7 @@ _NEXT = f"{_END}{_START}assistant"
 
 
 class Harmony(CallFormat):
-    signs = (_START, _CHANNEL, _MESSAGE)
+    signs = HARMONY_SIGNS
     markers = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END)
     shows_words_as_reasoning = True
 
