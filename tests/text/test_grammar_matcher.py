@@ -272,3 +272,7 @@ def test_an_interrupt_within_llguidance_is_not_lost(tiny, monkeypatch, capfd):
         matcher.forced_tokens()
     assert matcher.forced_tokens() == list(b"abc")
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_pattern_that_was_compiled_for_many_lines(tiny):
+    assert start(tiny, regex=re.compile("^ab$", re.MULTILINE)).forced_tokens() == list(b"ab")

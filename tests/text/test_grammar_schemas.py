@@ -3,6 +3,7 @@
 import datetime
 import enum
 import ipaddress
+import itertools
 import json
 import random
 import re
@@ -140,12 +141,50 @@ def test_numbers_are_allowed_exactly_within_their_bounds(tiny):
         (record(**{"not": NULL, "$ref": NULL}), ['{"not":null,"$ref":null}'], ["{}"]),
         ({"enum": [1, True, "1"], "type": "integer"}, ["1"], ["true", '"1"']),
         ('\ufeff{"type":\r\n"null"}', ["null"], ["0"]),
+        ({"anyOf": [{"not": {}}, NULL]}, ["null"], ["1"]),
+        ({"name": "n", "strict": True, "schema": NULL}, ["null"], ["1"]),
+        ({"type": "json_schema", "json_schema": {"name": "n", "schema": NULL}}, ["null"], ["1"]),
+        ({"type": "integer", "ge": 1, "lt": 3}, ["1", "2"], ["0", "3"]),
+        ({"type": "integer", "gt": 1, "le": 3}, ["2", "3"], ["1", "4"]),
+        ({"type": "integer", "format": "uint", "markdownDescription": "A *count*"}, ["0"], ["-1"]),
+        ({"format": "cuid", "pattern": "^c[a-z]$"}, ['"ca"'], ['"a"']),
+        ({"format": "base64"}, ['"aGk="', '"aA=="', '""'], ['"aGk"', '"aB=="']),
+        ({"patternProperties": {"^a": NULL}}, ['{"ab":null}'], ['{"b":null}']),
+        ({"patternProperties": {"^a": NULL}, "additionalProperties": True}, ['{"ab":null,"b":1}'], ['{"a":1}']),
+        (
+            array({"enum": ["a", 1, 1.0, 10, True]}, 2, 3) | {"uniqueItems": True},
+            ['[10,"a",1]', "[true,1]"],
+            ["[1]", "[1,10,1]", "[1,1.0]", '["a",1,10,true]'],
+        ),
+        ({"items": {"enum": [*range(10)]}, "uniqueItems": True}, ["[]", "[9,8,7,6,5,4,3,2,1,0]"], ["[9,0,9]"]),
         (True, ['{"a": [1, "b"]}', "2"], ["", " 2", "2 "]),
     ],
 )
 def test_texts(tiny, schema, good, bad):
     constraint = Constraint.of(json_schema=schema)
     assert [output for output in good + bad if accepts(constraint, tiny, output)] == good
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$",  # Pydantic's for a Decimal.
+        r"^(?!\.)(?!.*\.\.)[a1.]*$",
+        r"^(?=.*a)(?=.*\d)(?!a|\n).{2,3}",
+        r"^(?!.*\n)",
+    ],
+)
+def test_a_pattern_may_look_ahead_from_its_start(tiny, pattern):
+    constraint = Constraint.of(json_schema={"pattern": pattern})
+    for string in ("".join(letters) for count in range(4) for letters in itertools.product("a1.-\n", repeat=count)):
+        # Only Python's $ matches before a last line feed.
+        expected = all(re.search(reading, string) for reading in (pattern, pattern.replace("$", r"\Z")))
+        assert accepts(constraint, tiny, json.dumps(string)) == expected, string
+
+
+def test_a_format_with_a_pattern_that_looks_ahead(tiny):
+    pattern = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    check_walks({"type": "string", "format": "email", "pattern": pattern}, tiny, 5, bounded=True)
 
 
 def test_whitespace_is_bounded(tiny):
@@ -191,6 +230,8 @@ class Home(pydantic.BaseModel):
     other_key: uuid.UUID = pydantic.Field(alias="otherKey")
     router: ipaddress.IPv6Address
     site: pydantic.AnyUrl
+    colours: set[Colour]
+    floors: Annotated[int, pydantic.BeforeValidator(int), pydantic.Field(gt=0, le=9)]
 
 
 def test_pydantic_classes_give_instances(tiny):
@@ -226,6 +267,11 @@ def test_parse():
         ({"x-guidance": {"lenient": True}}, " at /x-guidance: "),
         ({"maxlength": 3}, " at /maxlength: 'maxlength' is not a keyword of JSON Schema; did you mean maxLength?"),
         ({"items": {"format": "phone"}}, " at /items/format: the format 'phone'"),
+        ({"pattern": "^(?!a)b|c"}, " at /pattern, position 1: look-around"),
+        ({"pattern": "^(?!(?=a))b"}, " at /pattern, position 4: look-around"),
+        ({"format": "regex", "pattern": "a"}, " at /format: the format 'regex'"),
+        ({"items": {"enum": [*range(11)]}, "uniqueItems": True}, " at /uniqueItems: uniqueItems cannot"),
+        ({"type": "object", "schema": {}}, " at /schema: 'schema' is not a keyword"),
         ({"pattern": "a(?=b)"}, " at /pattern, position 1: look-around"),
         ({"oneOf": [integer(0, 5), integer(5, 9)]}, " at /oneOf/0: oneOf cannot be enforced"),
         (

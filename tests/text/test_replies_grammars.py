@@ -10,7 +10,7 @@ from pyllm.errors import ArgumentError, GrammarError
 from pyllm.text.grammar import Constraint, Matcher
 from pyllm.text.replies.formats import FORMATS
 from tests.support.walks import allowed
-from tests.text.replies import BOOK, KINDS, TOOLS, WITH_TOOLS, prepare, read_tokens, recorded_turns, vocabulary
+from tests.text.replies import BOOK, KINDS, TOOLS, WITH_TOOLS, prepare, read, read_tokens, recorded_turns, vocabulary
 
 SMALL = {"type": "integer", "minimum": 5, "maximum": 99}
 AWKWARD = {
@@ -230,3 +230,24 @@ def test_a_bounded_number_as_the_answer(format, before):
         assert token in allowed(matcher)
         matcher.accept(token)
     assert matcher.must_end
+
+
+@pytest.mark.parametrize("format", ["qwen-xml", "glm", "gemma-4"])
+def test_annotations_and_odd_spellings_of_a_schema_change_no_grammar(format):
+    def source(**parameters):
+        tools = [{"name": "f", "parameters": parameters}]
+        return prepare(tools=tools, tool_format=format, tool_choice="required").constraint._source
+
+    plain = {"a": {"type": "string", "maxLength": 9}, "b": {"type": "array", "minItems": 2, "maxItems": 10**6}}
+    odd = {
+        "a": {"type": "string", "maxLength": 9.0, "format": "path", "example": "/", "x-order": 1},
+        "b": {"type": "array", "minItems": 2.0, "maxItems": 2**31 - 1},
+    }
+    assert source(properties=odd, required=None, **{"x-origin": "server"}) == source(properties=plain)
+    assert source(properties=None) == source()
+
+
+def test_a_restricted_string_may_look_like_broken_json():
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "."}}}}]
+    call = '<tool_call>\n<function=f>\n<parameter=a>\n[^"]+\n</parameter>\n</function>\n</tool_call>'
+    assert read(call, tools=tools, tool_format="qwen-xml").calls == [("f", {"a": '[^"]+'})]

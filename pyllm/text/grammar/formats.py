@@ -54,11 +54,23 @@ STRING_FORMATS = {
     **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
 }
+STRING_FORMATS |= {
+    # Each of these has the values of a narrower format among its own.
+    **dict.fromkeys(("url", "iri"), _URI),
+    "iri-reference": STRING_FORMATS["uri-reference"],
+    "idn-email": _EMAIL,
+    "idn-hostname": _HOST,
+    # The bits that the padding leaves over are zero.
+    **dict.fromkeys(
+        ("base64", "byte"), "(?:#{4}){0,1000}(?:#[AQgw]==|##[AEIMQUYcgkosw048]=)?".replace("#", "[A-Za-z0-9+/]")
+    ),
+}
+
+UNENFORCEABLE_FORMATS = frozenset({"regex", "relative-json-pointer", "uri-template"})
+"""The rest of those that validators know."""
 
 INTEGER_FORMATS = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
+    "uint": (0, 2**64 - 1),
 }
-
-# These say what a value is for, and rule none out.
-DESCRIPTIVE_FORMATS = frozenset({"binary", "double", "float", "password", "path"})

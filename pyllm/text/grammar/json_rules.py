@@ -37,13 +37,14 @@ from pyllm.text.grammar.expressions import (
 )
 from pyllm.text.grammar.numbers import number
 from pyllm.text.grammar.schema import NUMBERS, Schema, read_schema
-from pyllm.text.grammar.shapes import Shape, shapes_of
+from pyllm.text.grammar.shapes import Shape, distinct, shapes_of
 
 DEFAULT_WHITESPACE = 20
 
 _MOST_WHITESPACE = 1000
 _MOST_RULES = 50_000
 _MOST_OVERLAPPING_PATTERNS = 5
+_MOST_UNIQUE_VALUES = 10  # There is a rule for each set of them.
 _ESCAPED = '"\\' + "".join(map(chr, range(0x20)))
 
 
@@ -132,6 +133,16 @@ class _Writer:
         if most is not None and most < least:
             return NOTHING, False
         listed = max((len(part.prefix) for part in shape.parts), default=0)
+        if most not in (0, 1) and (place := next((part.unique_at for part in shape.parts if part.unique_at), "")):
+            items = shapes_of(shape.item(0))
+            values = distinct(value for item in items for value in item.values or ())
+            if listed or len(values) > _MOST_UNIQUE_VALUES or any(item.values is None for item in items):
+                raise GrammarError(
+                    f"{place}: uniqueItems cannot be enforced, unless the items are an enum of up to "
+                    f"{_MOST_UNIQUE_VALUES} values"
+                )
+            entries = [self._value([*shape.item(0), Schema(place, values=[value])]) for value in values]
+            return self._without_repeats(entries, least, most), least == 0
         listed = listed if most is None else min(listed, most)
         rest: Expression = NOTHING
         if most != listed:
@@ -140,6 +151,21 @@ class _Writer:
             more = repeat(series(self._comma, rest), int(index + 1 < least), 1)
             rest = self._rule(series(self._value(shape.item(index)), more))
         return rest, least == 0
+
+    def _without_repeats(self, entries: list[Reference], least: int, most: int | None) -> Expression:
+        """A `_list` in which each entry comes at most once, in any order."""
+
+        @functools.cache
+        def rest(unused: tuple[Reference, ...]) -> Expression:
+            if (count := len(entries) - len(unused)) == most:
+                return NOTHING
+            options = []
+            for entry in unused:
+                more = rest(tuple(other for other in unused if other is not entry))
+                options.append(series(entry, repeat(series(self._comma, more), int(count + 1 < least), 1)))
+            return self._rule(choice(*options))
+
+        return rest(tuple(entries))
 
     def _members(self, shape: Shape) -> tuple[Expression, bool]:
         """What an object with some properties holds, and whether it may have none."""
@@ -187,7 +213,9 @@ class _Writer:
         """The properties that a shape does not name: a kind for each set of patterns that a name can have."""
         patterns = shape.name_patterns
         most = len(patterns) if len(patterns) <= _MOST_OVERLAPPING_PATTERNS else 1
-        for had in itertools.chain(*(itertools.combinations(patterns, count) for count in range(most + 1))):
+        # Like `properties`, patterns say which names are meant, unless others are asked for.
+        least = int(bool(patterns) and not any(part.additional for part in shape.parts))
+        for had in itertools.chain(*(itertools.combinations(patterns, count) for count in range(least, most + 1))):
             schemas = shape.member(None, possibly=had, surely=had)
             if not all(schema.types for schema in schemas):
                 continue
@@ -234,6 +262,7 @@ def _string(shape: Shape) -> str:
         demands.append(f"({' | '.join(listed)})")
     if shape.size("Length") != (0, None) or not demands:
         demands.append(_regex(repeat(ANY_CHARACTER, *shape.size("Length"))))
+    demands += [f"~{_regex(pattern)}" for part in shape.parts for pattern in part.forbidden_patterns]
     return " & ".join(demands)
 
 

@@ -33,7 +33,7 @@ from pyllm.text.grammar.scanner import MOST_NESTING, Scanner
 _QUANTIFIER = r"[*+?]|\{(?:([0-9]+)|([0-9]*),([0-9]*))\}"
 _CONTROLS = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 _UNENFORCEABLE = {
-    r"\(\?<?[=!]": "look-around",
+    r"\(\?<[=!]": "look-around",
     r"\\[1-9k]|\(\?P=": "a backreference",
     r"\\[bB]": "a word boundary",
     r"\(\?>": "an atomic group",
@@ -50,20 +50,35 @@ class _Anchor(Expression):
     position: int
 
 
+@dataclass(eq=False)
+class _Ahead(Expression):
+    body: Expression
+    is_negative: bool
+    position: int
+
+
 def read_regex(source: str, where: str, *, search: bool = False, widely: bool = False) -> Expression:
     """The texts that match a regex as a whole, or with `search` those in which it is found."""
     reader = _Reader(source, where, search, widely)
-    expression = reader.alternatives("", 0)
-    if reader.position < len(source):
-        raise reader.error("this ) closes no group")
-    padding = ANY_TEXT if search else EMPTY
-    # Python's $ also matches before a last line feed.
-    slack = repeat(character(characters.of("\n")), 0, 1) if widely else EMPTY
-    expression = _resolved(_resolved(expression, False, padding, EMPTY), True, padding, slack)
-    for node in walk(expression):
-        if isinstance(node, _Anchor):
-            raise reader.error("an anchor can only be enforced at the start or the end", node.position)
-    return expression
+    return reader.settled(reader.whole())
+
+
+def read_pattern(source: str, where: str) -> tuple[list[Expression], list[Expression]]:
+    """What a string must and must not match for a regex to be found in it. Right after `^`, that may look ahead."""
+    wanted: list[Expression] = []
+    forbidden: list[Expression] = []
+    for widely in (False, True) if "(?!" in source else (False,):
+        reader = _Reader(source, where, True, widely)
+        match whole := reader.whole():
+            case Series((_Anchor(at_end=False) as start, *rest)):
+                while rest and isinstance(ahead := rest[0], _Ahead):
+                    del rest[0]
+                    if ahead.is_negative == widely:
+                        (forbidden if widely else wanted).append(reader.settled(ahead.body, is_anchored=True))
+                whole = series(start, *rest)
+        if not widely:
+            wanted.append(reader.settled(whole))
+    return wanted, forbidden
 
 
 def _resolved(node: Expression, at_end: bool, padding: Expression, anchored: Expression) -> Expression:
@@ -86,12 +101,32 @@ def _resolved(node: Expression, at_end: bool, padding: Expression, anchored: Exp
 class _Reader(Scanner):
     def __init__(self, source: str, where: str, search: bool, widely: bool) -> None:
         super().__init__(source)
-        self._where = where
+        self._where, self._search, self._widely = where, search, widely
         self._line_ends = characters.of("\n\r\u2028\u2029" if search else "\n"), characters.of("\n")
         self._combine: Callable[[Ranges, Ranges], Ranges] = characters.union if widely else characters.intersection
 
     def error(self, message: str, position: int | None = None) -> GrammarError:
         return GrammarError(f"{self._where}, position {self.position if position is None else position}: {message}")
+
+    def whole(self) -> Expression:
+        expression = self.alternatives("", 0)
+        if self.position < len(self.source):
+            raise self.error("this ) closes no group")
+        return expression
+
+    def settled(self, expression: Expression, *, is_anchored: bool = False) -> Expression:
+        """The whole texts that an expression stands for, without its anchors."""
+        padding = ANY_TEXT if self._search else EMPTY
+        # Python's $ also matches before a last line feed.
+        slack = repeat(character(characters.of("\n")), 0, 1) if self._widely else EMPTY
+        expression = _resolved(expression, False, EMPTY if is_anchored else padding, EMPTY)
+        expression = _resolved(expression, True, padding, slack)
+        for node in walk(expression):
+            if isinstance(node, _Ahead):
+                raise self.error("look-around cannot be enforced", node.position)
+            if isinstance(node, _Anchor):
+                raise self.error("an anchor can only be enforced at the start or the end", node.position)
+        return expression
 
     def alternatives(self, flags: str, depth: int) -> Expression:
         while depth == 0 and (match := self.take(r"\(\?([aisux]+)\)")):
@@ -151,12 +186,13 @@ class _Reader(Scanner):
             raise self.error(f"groups are nested more than {MOST_NESTING} deep")
         if match := self.take(r"\(\?([aisux]*)(?:-([isx]+))?:"):
             flags = "".join(set(flags + match[1]) - set(match[2] or ""))
-        elif not self.take(r"\(\?P?<\w+>|\((?!\?)"):
+        elif not self.take(r"\(\?P?<\w+>|\(\?[=!]|\((?!\?)"):
             raise self.error("unknown kind of group; the flags are a, i, s, u and x, and come first or as (?i:...)")
         inner = self.alternatives(flags, depth + 1)
         if not self.take(r"\)"):
             raise self.error("this ( is never closed", start)
-        return inner
+        opener = self.source[start : start + 3]
+        return _Ahead(inner, opener == "(?!", start) if opener in ("(?=", "(?!") else inner
 
     def _class(self, flags: str, start: int) -> _Readings:
         members: list[_Readings] = []

@@ -14,8 +14,9 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 from pyllm.errors import ArgumentError, GrammarError
 from pyllm.text.grammar.expressions import MOST_REPEATS, Expression, as_regex
-from pyllm.text.grammar.formats import DESCRIPTIVE_FORMATS, INTEGER_FORMATS, STRING_FORMATS
-from pyllm.text.grammar.patterns import read_regex
+from pyllm.text.grammar.formats import INTEGER_FORMATS, STRING_FORMATS, UNENFORCEABLE_FORMATS
+from pyllm.text.grammar.patterns import read_pattern, read_regex
+from pyllm.text.keywords import ANNOTATIONS, is_annotation
 from pyllm.text.tokenizer import check_text
 
 # A "fraction" is a number that is not an integer, so that no value has two types.
@@ -28,15 +29,10 @@ _KEYWORDS_OF = {
     "object": "properties required additionalProperties patternProperties propertyNames minProperties maxProperties",
     "array": "items prefixItems additionalItems minItems maxItems uniqueItems",
     "string": "minLength maxLength pattern",
-    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
+    "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf ge gt le lt",
 }
 _TYPE_OF_KEYWORD = {keyword: name for name, keywords in _KEYWORDS_OF.items() for keyword in keywords.split()}
 _ENFORCED = {*_TYPE_OF_KEYWORD, "type", "enum", "const", "format", "$ref", "allOf", "anyOf", "oneOf"}
-_ANNOTATIONS = {
-    *("$schema", "$id", "id", "$anchor", "$defs", "definitions", "$comment", "title", "description", "default"),
-    *("examples", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding"),
-    *("discriminator", "example", "externalDocs", "nullable"),  # OpenAPI's.
-}
 _UNENFORCEABLE = {
     *("not", "if", "then", "else", "contains", "minContains", "maxContains", "contentSchema", "$vocabulary"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
@@ -82,9 +78,12 @@ class Schema:
     """Bounds, each with whether it is exclusive."""
     step: float | None = None
     patterns: list[Expression] = field(default_factory=list)
+    forbidden_patterns: list[Expression] = field(default_factory=list)
 
     prefix: list[Schema] = field(default_factory=list)
     items: Schema | None = None
+    unique_at: str = ""
+    """The place of `uniqueItems`, if that is true."""
 
     properties: dict[str, Schema] = field(default_factory=dict)
     lists_properties: bool = False
@@ -113,7 +112,17 @@ def read_schema(document: Any, where: str) -> Schema:
             raise GrammarError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(document, Mapping | bool):
         raise GrammarError(f"{where} must be a dict, True, JSON text or a Pydantic class, not {reprlib.repr(document)}")
-    return _Reader(document, where).read()
+    return _Reader(_unwrapped(document), where).read()
+
+
+def _unwrapped(document: Any) -> Any:
+    """The schema within one of the forms in which OpenAI's API takes it. None of them is a schema itself."""
+    match document:
+        case {"type": "json_schema", "json_schema": Mapping() as inner, **others} if not others:
+            return _unwrapped(inner)
+        case {"schema": Mapping() as schema, **others} if others.pop("type", "json_schema") == "json_schema":
+            return schema if others.keys() <= {"name", "description", "strict"} else document
+    return document
 
 
 def types_named(name: str) -> frozenset[str]:
@@ -222,7 +231,13 @@ class _Reader:
             schema.types = schema.types if keywords else frozenset()
             return
         for keyword, at in self._members(path):
-            if keyword in _ENFORCED:
+            if keyword == "x-guidance":
+                raise self._error(at, "a schema cannot set llguidance's options; for whitespace, pass json_whitespace")
+            if is_annotation(keyword, keywords[keyword]):
+                continue
+            if keyword == "not" and (keywords[keyword] is True or keywords[keyword] == {}):  # Zod's `undefined`.
+                schema.all_of.append(Schema(self._place(at), frozenset()))
+            elif keyword in _ENFORCED:
                 if self._draft and self._draft < _FIRST_DRAFT.get(keyword, 0):
                     raise self._error(at, f"the draft that $schema names does not have {keyword}")
                 if keyword in _TYPE_OF_KEYWORD:
@@ -230,10 +245,8 @@ class _Reader:
                 self._read_keyword(schema, keywords, at)
             elif keyword in _UNENFORCEABLE:
                 raise self._error(at, f"{keyword} cannot be enforced")
-            elif keyword == "x-guidance":
-                raise self._error(at, "a schema cannot set llguidance's options; for whitespace, pass json_whitespace")
-            elif keyword not in _ANNOTATIONS and not keyword.startswith("x-"):
-                similar = difflib.get_close_matches(keyword, _ENFORCED | _ANNOTATIONS, 1, 0.75)
+            else:
+                similar = difflib.get_close_matches(keyword, _ENFORCED | ANNOTATIONS, 1, 0.75)
                 hint = f"did you mean {similar[0]}?" if similar else "an annotation of your own can start with x-"
                 raise self._error(at, f"{keyword!r} is not a keyword of JSON Schema; {hint}")
 
@@ -271,11 +284,15 @@ class _Reader:
             case "exclusiveMinimum" | "exclusiveMaximum":
                 self._expect(at, self._draft != 4, "a boolean in draft 4")
                 (schema.lower if keyword == "exclusiveMinimum" else schema.upper).append((self._number(at), True))
+            case "ge" | "gt" | "le" | "lt":
+                # Pydantic leaves a bound under its own name if the field has a validator or is a union.
+                (schema.lower if keyword[0] == "g" else schema.upper).append((self._number(at), keyword[1] == "t"))
             case "multipleOf":
                 self._expect(at, self._number(at) > 0, "above 0")
                 schema.step = self._number(at)
             case "pattern":
-                schema.patterns.append(read_regex(self._text(at, value), self._place(at), search=True))
+                wanted, schema.forbidden_patterns = read_pattern(self._text(at, value), self._place(at))
+                schema.patterns += wanted
             case "format":
                 self._read_format(schema, at, self._text(at, value))
             case "items" if not isinstance(value, list | tuple):
@@ -291,8 +308,7 @@ class _Reader:
                     raise self._error(at, "this has no effect unless items is a list")
             case "uniqueItems":
                 self._expect(at, isinstance(value, bool), "a boolean")
-                if value and keywords.get("maxItems") not in (0, 1):
-                    raise self._error(at, "uniqueItems cannot be enforced")
+                schema.unique_at = self._place(at) if value else ""
             case "properties":
                 schema.properties = {name: self._schema(inner) for name, inner in self._members(at)}
                 schema.lists_properties = True
@@ -315,7 +331,8 @@ class _Reader:
             least, most = INTEGER_FORMATS[name]
             schema.lower.append((least, False))
             schema.upper.append((most, False))
-        elif name not in DESCRIPTIVE_FORMATS:
+        # Beside its definition, a format of the author's own is a label.
+        elif name in UNENFORCEABLE_FORMATS or self._at(at[:-1]).keys().isdisjoint({"pattern", "enum", "const"}):
             raise self._error(at, f"the format {name!r} cannot be enforced; use a pattern")
 
     def _target(self, at: _Path) -> _Path:

@@ -104,6 +104,10 @@ def type_of(value: Any) -> str:
     return "fraction" if value % 1 else "integer"
 
 
+def distinct(values: Iterable[Any]) -> list[Any]:
+    return list({_identity(value): value for value in values}.values())
+
+
 def shapes_of(schemas: Iterable[Schema]) -> list[Shape]:
     """The alternatives for a value that satisfies all the schemas."""
     shapes = _expanded(schemas, loosely=False)

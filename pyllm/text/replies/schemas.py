@@ -5,12 +5,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from pyllm.text.keywords import is_annotation
 from pyllm.text.replies.rules import ANY_TEXT
 
-_ANNOTATIONS = frozenset(
-    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable", "discriminator"}
-    | {"$comment", "$schema", "$id", "$defs", "definitions"}
-)
+_MOST_REPEATS = 1_000_000
 _MAX_BRANCHES = 64
 
 
@@ -32,7 +30,7 @@ class Schema:
         """Those that restrict a value."""
         if not isinstance(self.source, dict):
             return {"enum": []} if self.source is False else {}
-        return {key: value for key, value in self.source.items() if key not in _ANNOTATIONS}
+        return {key: value for key, value in self.source.items() if not is_annotation(key, value)}
 
     @cached_property
     def branches(self) -> list["Schema"]:
@@ -65,8 +63,8 @@ class Schema:
         """A terminal for its values, if they are strings limited by nothing but their length."""
         if self.type != "string" or not self.has_only("minLength", "maxLength"):
             return None
-        least, most = self.keywords.get("minLength", 0), self.keywords.get("maxLength", "")
-        return ANY_TEXT if self.has_only() else f"/(?s:.{{{least},{most}}})/"
+        least, most = self.size("Length")
+        return ANY_TEXT if self.has_only() else f"/(?s:.{{{least},{'' if most is None else most}}})/"
 
     @property
     def members(self) -> list[Member] | None:
@@ -77,6 +75,14 @@ class Schema:
             return None
         names = [name for name in dict.fromkeys([*properties, *required]) if properties.get(name) is not False]
         return [Member(name, self.member(name), name in required) for name in names]
+
+    def size(self, of: str) -> tuple[int, int | None]:
+        """The least and the most "Length" or "Items", which some generators write as floats, or as the largest int."""
+        least, most = (
+            int(min(value, _MOST_REPEATS)) if isinstance(value, int | float) and value >= 0 else None
+            for value in map(self.keywords.get, (f"min{of}", f"max{of}"))
+        )
+        return least or 0, most
 
     def member(self, name: str) -> "Schema":
         """The schema of an object's member."""

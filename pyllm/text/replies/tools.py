@@ -126,6 +126,8 @@ def _checked_tool(source: object, where: str) -> Tool:
 def _checked_parameters(schema: object, where: str) -> dict[str, Any]:
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise ArgumentError(f'the parameters of {where} must be a JSON Schema with "type": "object"')
+    # Programs in Go write an empty list or map as null.
+    schema = {key: value for key, value in schema.items() if value is not None or key not in ("properties", "required")}
     properties, required = schema.get("properties", {}), schema.get("required", [])
     if not isinstance(properties, dict) or not all(isinstance(entry, dict | bool) for entry in properties.values()):
         raise ArgumentError(f'"properties" in the parameters of {where} must map each name to a schema')

@@ -116,9 +116,7 @@ class _ValueGrammar:
         if schema.type == "array" and schema.has_only("items", "minItems", "maxItems"):
             items = schema.keywords.get("items", True)
             if isinstance(items, dict) or items is True:
-                return self._array(
-                    schema.part(items), schema.keywords.get("minItems", 0), schema.keywords.get("maxItems")
-                )
+                return self._array(schema.part(items), *schema.size("Items"))
         return None
 
     def _string(self, shape: str) -> str:

@@ -39,13 +39,14 @@ class TaggedValue:
 
     def read(self, scanner: Scanner, output: Output, closers: tuple[str, ...]) -> Parser[None]:
         """Read a value and its closer, and add it to the arguments as JSON."""
-        if self._shape and all(branch.type == "string" for branch in self._others):
+        is_string = all(branch.type == "string" for branch in self._others)
+        if self._shape and is_string:
             output.add_arguments('"')
             yield from scanner.pass_through(closers, lambda text: output.add_arguments(to_json(text)[1:-1]))
             output.add_arguments('"')
             return
         pieces: list[str] = []
-        if not self._shape and (yield from scanner.sees("{", "[", '"')) and not self._words:
+        if not self._shape and (yield from scanner.sees(*('"' if is_string else '"{['))) and not self._words:
             # In JSON, a closer inside a string closes nothing. Single quotes show that this is not JSON.
             while (yield from scanner.pass_until((*closers, '"', "'"), pieces.append)) == '"':
                 yield from pass_string(scanner, pieces.append)
@@ -105,7 +106,8 @@ def arguments_grammar(rules: Rules, tool: Tool, opener: Callable[[str], str], cl
     rules.check(tool.closed_parameters, tool.where)
     schema, *others = Schema(tool.parameters, tool.parameters).branches
     if others or schema.members is None:
-        keywords = sorted(tool.parameters.keys() & schema.keywords.keys() - {"type", "properties", "required"})
+        plain = {"type", "properties", "required", "additionalProperties"}
+        keywords = sorted(tool.parameters.keys() & schema.keywords.keys() - plain)
         raise GrammarError(
             f"{tool.where} have {', '.join(keywords) or 'a union'} at the top, "
             "which cannot be enforced in a format that writes each argument between tags"
