@@ -43,7 +43,8 @@ class Context:
         # Each sequence's tokens, up to the first that was an embedding or that a callback changed.
         self._repeatable: dict[int, list[int]] = {}
         self._encoded: set[int] = set()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._user: object = None
         self._is_closed = False
 
     @property
@@ -159,12 +160,12 @@ class Context:
     def close(self) -> None:
         """Free the memory and the threads, once any running call has ended. Closing twice is harmless."""
         self._is_closed = True
-        if self._lock.acquire(blocking=False):
-            self._runner = self._observer = None
-            self._adapters = ()
-            self._sequences.clear()
-            self._repeatable.clear()
-            self._lock.release()
+        with self._lock:
+            if self._user is None:
+                self._runner = self._observer = None
+                self._adapters = ()
+                self._sequences.clear()
+                self._repeatable.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -174,16 +175,20 @@ class Context:
 
     @contextlib.contextmanager
     def _use(self) -> Iterator[Runner]:
-        if not self._lock.acquire(blocking=False):
-            raise StateError(
-                "the context is in use by another thread or by its own callback; it serves one call at a time"
-            )
+        me = object()
         try:
+            with self._lock:
+                self._user = self._user or me
+            if self._user is not me:
+                raise StateError(
+                    "the context is in use by another thread or by its own callback; it serves one call at a time"
+                )
             if self._runner is None or self._is_closed:
                 raise StateError("the context is closed")
             yield self._runner
         finally:
-            self._lock.release()
+            if self._user is me:  # Before any call, at which Ctrl-C could strike.
+                self._user = None
             if self._is_closed:
                 self.close()
 

@@ -3,6 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 from pyllm._runtime import Sequence
 from pyllm.engine.request import Request
@@ -15,6 +17,12 @@ from pyllm.errors import CancelledError, ContextFullError, Error, StateError
 _MOST_RUNNING = 32
 
 
+class _Turn(NamedTuple):
+    thread: int
+    gate: AbstractContextManager[bool]
+    """A lock that it holds until its step has ended."""
+
+
 class StepLoop:
     """Batches the tokens of all running requests into each step.
 
@@ -24,8 +32,8 @@ class StepLoop:
 
     def __init__(self, runner: Runner) -> None:
         self._runner: Runner | None = runner
-        self._turn = threading.Condition()
-        self._stepper: int | None = None
+        self._lock = threading.RLock()
+        self._turn: _Turn | None = None
         self._waiting: deque[Request] = deque()
         # The rest belongs to the thread whose turn it is.
         self._running: dict[Request, Sequence] = {}
@@ -54,44 +62,47 @@ class StepLoop:
 
     def close(self) -> None:
         """Frees the memory, once any running step has ended. Unfinished requests fail."""
-        with self._turn:
+        with self._lock:
             self._runner = None
-            if self._stepper is None:
-                self._forget()
+            if self._turn is None:
+                self._running, self._latest = {}, None
+                self._waiting.clear()
 
     def _release_adapters(self) -> None:
         """Ended requests stay until the next step, and there may be none."""
-        with self._turn:
-            if self._stepper is None:
+        with self._lock:
+            if self._turn is None:
                 for request in (*self._running, *self._waiting.copy()):
                     if request.is_over:
                         request.adapters = ()
 
-    def _forget(self) -> None:
-        self._running, self._latest = {}, None
-        self._waiting.clear()
-
     def _take_turn(self, outbox: Outbox) -> None:
-        """Runs one step, unless another thread's step brings news first."""
-        me = threading.get_ident()
-        if self._stepper == me:
-            raise StateError("generation cannot start from within one of its own steps")
-        try:
-            with self._turn:
-                self._turn.wait_for(lambda: outbox or self._stepper is None)
-                if outbox:
+        """Runs one step, or waits for the end of another thread's.
+
+        Ctrl-C can strike at any call of a Python function. So this uses no `Condition`, which is written in Python, and
+        gives up its turn before it calls anything.
+        """
+        mine = _Turn(threading.get_ident(), threading.Lock())
+        with mine.gate:
+            try:
+                with self._lock:
+                    if outbox:
+                        return
+                    if (runner := self._runner) is None and self._turn is None:
+                        raise StateError("the model is closed")
+                    turn = self._turn = self._turn or mine
+                if turn is mine and runner:
+                    self._step(runner)
                     return
-                if (runner := self._runner) is None:
-                    raise StateError("the model is closed")
-                self._stepper = me
-            self._step(runner)
-        finally:
-            with self._turn:
-                if self._stepper == me:
-                    self._stepper = None
+            finally:
+                if self._turn is mine:
+                    self._turn = None
                     if self._runner is None:
-                        self._forget()
-                    self._turn.notify_all()
+                        self.close()
+        if turn.thread == mine.thread:
+            raise StateError("generation cannot start from within one of its own steps")
+        with turn.gate:
+            pass
 
     def _step(self, runner: Runner) -> None:
         self._retire()
@@ -115,10 +126,11 @@ class StepLoop:
     def _retire(self) -> None:
         for request in [request for request in self._running if request.is_over]:
             self._drop_latest()
-            self._latest = request.tokens, self._running.pop(request)
-            self._latest_scales = request.scales
-            if not request.is_shareable:
-                self._drop_latest()
+            sequence = self._running.pop(request)
+            if request.is_shareable:
+                self._latest, self._latest_scales = (request.tokens, sequence), request.scales
+            else:
+                sequence.clear()
             self._capacity = min(self._capacity + 1, _MOST_RUNNING)
 
     def _drop_latest(self) -> None:
