@@ -1,4 +1,4 @@
-"""Measures what surrounds the kernels: starting up, sampling and streaming, and peak memory."""
+"""Measures what surrounds the kernels: starting up, sampling and streaming, unpacked weights, and peak memory."""
 
 import argparse
 import resource
@@ -47,6 +47,20 @@ def streaming(source: str, rounds: int, steps: int = 32) -> None:
     print("share of the raw decode rate:", summary(ratios[1:]))
 
 
+def in_place(source: str, rounds: int, steps: int = 16) -> None:
+    """Decoding with `repack=False` against the same with packed weights, in turn."""
+
+    def seconds(context: pyllm.Context) -> float:
+        context.rewind(0, 0)
+        started = time.perf_counter()
+        for token in range(steps):
+            context.decode([token])
+        return time.perf_counter() - started
+
+    packed, mapped = (pyllm.load(source, repack=repack).context() for repack in (True, False))
+    print("share of the packed rate:", summary([seconds(packed) / seconds(mapped) for _ in range(rounds + 1)][1:]))
+
+
 def memory(source: str, repack: bool) -> None:
     """This process's peak, after a prompt of 512 tokens and a reply."""
     with pyllm.load(source, repack=repack) as model, model.context() as context:
@@ -61,7 +75,7 @@ def memory(source: str, repack: bool) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("test", choices=["first-token", "streaming", "memory"])
+    parser.add_argument("test", choices=["first-token", "streaming", "in-place", "memory"])
     parser.add_argument("model", help="a GGUF file")
     parser.add_argument("--peer", help="for first-token: a command that does the same for the file given after it")
     parser.add_argument("--no-repack", action="store_true", help="for memory")
@@ -71,6 +85,8 @@ def main() -> None:
         memory(options.model, not options.no_repack)
     elif options.test == "streaming":
         streaming(options.model, options.rounds)
+    elif options.test == "in-place":
+        in_place(options.model, options.rounds)
     elif options.peer:
         first_token(options.model, options.peer, options.rounds)
     else:

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { HUGE_PAGE = 2 << 20, SMALLEST_CHUNK = 1 << 20, LARGEST_SHARED_CHUNK = 256 << 20 };
 
@@ -34,6 +35,12 @@ void *region_allocate(size_t bytes) {
 void region_free(void *region, size_t bytes) {
     if (region)
         munmap(region, mapped_bytes(bytes));
+}
+
+void region_discard(char *start, size_t bytes) {
+    size_t unit = sysconf(_SC_PAGESIZE), head = -(uintptr_t)start % unit;
+    if (bytes > head)
+        madvise(start + head, (bytes - head) / unit * unit, MADV_DONTNEED);
 }
 
 struct arena_chunk {

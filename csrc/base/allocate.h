@@ -7,6 +7,9 @@
 void *region_allocate(size_t bytes);
 void region_free(void *region, size_t bytes);
 
+/* Gives the whole pages within part of a region back to the system. They can be written again. */
+void region_discard(char *start, size_t bytes);
+
 /* Lays many blocks end to end in a few regions, so that small ones share huge pages too. A zeroed arena is empty. */
 struct arena {
     struct arena_chunk *newest;

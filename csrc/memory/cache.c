@@ -1,8 +1,6 @@
 #include "memory/cache.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/status.h"
 
@@ -68,9 +66,8 @@ static struct page *pop(struct page **list) {
 
 /* Gives a free page's memory back to the system, and keeps its addresses. */
 static void discard(pyllm_cache *cache, struct page *page) {
-    size_t bytes = page_bytes(cache, page->pool), unit = sysconf(_SC_PAGESIZE), head = -(uintptr_t)page->data % unit;
-    if (bytes > head)
-        madvise(page->data + head, (bytes - head) / unit * unit, MADV_DONTNEED);
+    size_t bytes = page_bytes(cache, page->pool);
+    region_discard(page->data, bytes);
     push(&cache->discarded_pages[page->pool], page);
     cache->held_bytes -= bytes;
 }
