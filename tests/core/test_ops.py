@@ -260,5 +260,5 @@ def test_every_op_has_a_case(monkeypatch):
 
     header = (Path(__file__).parents[2] / "csrc/include/pyllm.h").read_text()
     indirect = {"input", "positions", "weight", "view", "cache_write", "round", "count"}
-    indirect |= {"add", "subtract", "multiply", "divide"}
+    indirect |= {"add", "subtract", "multiply", "divide", "expanded_attention", "sample"}
     assert {op.lower() for op in re.findall(r"PYLLM_OP_(\w+)", header)} - offered == indirect

@@ -37,12 +37,12 @@ def adapters(model, path, adapter_file):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """For each step that has run, its program and the logits of each piece of work that wanted one row."""
+    """For each step that has run, its program and its number of output rows."""
     seen, run = [], Program.run
 
     def record(program, batch, results, numbers):
         count = run(program, batch, results, numbers)
-        seen.append((program, results[:count].copy()))
+        seen.append((program, count))
         return count
 
     monkeypatch.setattr(Program, "run", record)
@@ -175,21 +175,18 @@ def test_requests_with_different_adapters_share_steps_and_keep_their_bits(model,
     huge = {name: (left * 1e30, right * 1e30) for name, (left, right) in factors_for(path).items()}
     overflowing = model.load_lora(adapter_file(huge))
     choices = [None, a, [c, a, b], {a: -1}, {b: 0}, [b, c]]
-    alone = []
-    for lora in choices:
-        steps.clear()
-        alone.append((model.generate(IDS, lora=lora, **GREEDY).tokens, [rows[0].tobytes() for _, rows in steps]))
-    assert len({tuple(tokens) for tokens, _ in alone}) == len(choices) - 1
+    options = GREEDY | {"logprobs": model.vocab_size}  # Every logit shows in these.
+    alone = [model.generate(IDS, lora=lora, **options) for lora in choices]
+    assert len({tuple(result.tokens) for result in alone}) == len(choices) - 1
 
-    steps.clear()
-    streams = [model.generate(IDS, lora=lora, stream=True, **GREEDY) for lora in choices]
-    firsts = [next(stream).tokens for stream in streams]
+    streams = [model.generate(IDS, lora=lora, stream=True, **options) for lora in choices]
+    for stream in streams:
+        next(stream)
     with pytest.raises(pyllm.Error, match="NaN"):
         model.generate(IDS, lora=overflowing, **GREEDY)
-    for (tokens, _), first, stream in zip(alone, firsts, streams, strict=True):
-        assert first + [token for chunk in stream for token in chunk.tokens] == tokens
-    assert max(len(rows) for _, rows in steps) == len(choices) + 1
-    assert {row.tobytes() for _, rows in steps for row in rows} >= {row for _, rows in alone for row in rows}
+    for expected, (*_, last) in zip(alone, streams, strict=True):
+        assert (last.completion.tokens, last.completion.logprobs) == (expected.tokens, expected.logprobs)
+    assert max(rows for _, rows in steps) == len(choices) + 1
 
 
 def test_a_token_without_adapters_keeps_even_the_sign_of_its_zeros(write, adapter_file):
