@@ -63,7 +63,7 @@ void ref_moe_route(const pyllm_tensor *node, struct row row) {
 
     double peak = -INFINITY, total = 0, chosen_total = 0;
     for (int64_t expert = 0; expert < experts; expert++)
-        peak = fmax(peak, logits[expert]);
+        peak = logits[expert] > peak ? logits[expert] : peak; /* GCC 12 for Arm crashes on fmax() here */
     for (int64_t expert = 0; expert < experts; expert++)
         total += exp(logits[expert] - peak);
     for (int64_t expert = 0; expert < experts; expert++) {
