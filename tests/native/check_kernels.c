@@ -286,7 +286,7 @@ static void check_attention(pyllm_type type) {
     CHECK(attention, ATTENTION, type, 330, .sizes = {2, 1, 8}, .memory.window = 70);
     CHECK(attention, ATTENTION, type, 270, .sizes = {2, 1, 5}, .memory.block = 24);
     CHECK(attention, ATTENTION, type, 270, .sizes = {2, 1, 5, 1}, .memory.window = 20, .with_options = true);
-    CHECK(attention, ATTENTION, type, 270, .sizes = {2, 1, 5, 19}, .memory = {30, PYLLM_WHOLE_SEQUENCE}, true);
+    CHECK(attention, ATTENTION, type, 270, .sizes = {2, 1, 5, 19}, .memory = {30, PYLLM_WHOLE_SEQUENCE, 0}, true);
     CHECK(attention, ATTENTION, type, 270, .sizes = {1, 1, 17}, .memory.value_size = 17);
     CHECK(attention, ATTENTION, type, 70, .sizes = {17, 1, 35, 70}, .memory = {9, 1, 19}, true);
     CHECK(attention, ATTENTION, type, 9, .sizes = {128, 1, 40}, .memory.value_size = 32);
