@@ -18,6 +18,7 @@ from pyllm.engine.work import Work, batches
 from pyllm.errors import OutOfMemoryError
 
 _TOKENS_FOR_EACH_POSITION = 192  # At DeepSeek's sizes, the two paths take as many operations at 171.
+_POSITIONS_FOR_EACH_TOKEN = 2048  # From here on, a whole step measures 1.3 times as fast.
 
 
 class Runner:
@@ -131,6 +132,10 @@ class Runner:
 
 
 def favors_inexact_path(sizes: list[tuple[int, int]]) -> bool:
-    """From each sequence's length and new tokens. That path works on every position, so each must serve many tokens."""
-    positions = sum(length + tokens for length, tokens in sizes)
-    return sum((length + tokens / 2) * tokens for length, tokens in sizes) >= _TOKENS_FOR_EACH_POSITION * positions
+    """From each sequence's length and new tokens.
+
+    That path works on every position, so each must serve many tokens. And attention must be a large part of the step.
+    """
+    pairs = sum((length + tokens / 2) * tokens for length, tokens in sizes)
+    positions, queries = sum(map(sum, sizes)), sum(tokens for _, tokens in sizes)
+    return pairs >= max(_TOKENS_FOR_EACH_POSITION * positions, _POSITIONS_FOR_EACH_TOKEN * queries)

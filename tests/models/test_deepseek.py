@@ -37,11 +37,15 @@ def test_fixtures(test_data, each_backend, name, suffix):
 
 @pytest.mark.parametrize("name", ["deepseek2-full.gguf", "deepseek2-v3.hf"])
 def test_only_long_prompts_round_differently_without_exact(test_data, name):
-    exact, inexact = (pyllm.load(test_data / "fixtures" / name, exact=flag, kv_type="f32") for flag in (True, False))
-    ids = random_ids(500, exact.vocab_size)
-    expected, context = exact.context().decode(ids, logits="all"), inexact.context()
-    actual = np.concatenate([context.decode(part, logits="all") for part in (ids[:20], ids[20:-1], ids[-1:])])
-    np.testing.assert_array_equal(actual[:20], expected[:20])
+    with pytest.warns(pyllm.ModelWarning, match="trained on"):
+        exact, inexact = (
+            pyllm.load(test_data / "fixtures" / name, exact=flag, kv_type="f32", n_ctx=2500).context()
+            for flag in (True, False)
+        )
+    ids = random_ids(2500, 100)
+    expected = exact.decode(ids, logits="all")
+    actual = np.concatenate([inexact.decode(part, logits="all") for part in (ids[:2000], ids[2000:-1], ids[-1:])])
+    np.testing.assert_array_equal(actual[:2000], expected[:2000])
     assert 0 < relative_error(actual, expected) < 2e-5
 
 

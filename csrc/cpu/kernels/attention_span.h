@@ -168,8 +168,8 @@ static void weigh_values(const struct job *job, int rows, int64_t origin, struct
     for (int start = seen.first, stop; start < seen.end; start = stop) {
         stop = end_of_page(start, seen.end);
         const char *values = cached(job, origin + start, true);
-        /* Scoring has brought a latent layer's values in. */
-        bool looks_ahead = origin + stop < job->end && stop % PAGE_TOKENS == 0 && !layer->is_latent;
+        bool looks_ahead = origin + stop < job->end && stop % PAGE_TOKENS == 0;
+        const char *upcoming = looks_ahead ? cached(job, origin + stop, stop < SPAN) : values;
         for (int row = 0; row < rows; row += TILE_ROWS)
             multiply_tile(
                 job->step->cache_type, smaller(TILE_ROWS, rows - row),
@@ -178,8 +178,9 @@ static void weigh_values(const struct job *job, int rows, int64_t origin, struct
                                        .right = values,
                                        .step_stride = value_stride(layer),
                                        .group_stride = GROUP,
-                                       .upcoming = looks_ahead ? cached(job, origin + stop, stop < SPAN) : values,
-                                       .upcoming_pace = looks_ahead * GROUP * job->element_bytes,
+                                       /* Scoring has read a latent layer's page, which is too large for level 1. */
+                                       .upcoming = layer->is_latent ? NULL : upcoming,
+                                       .upcoming_pace = !layer->is_latent * looks_ahead * GROUP * job->element_bytes,
                                        .steps = stop - start,
                                        .groups = divide_up(layer->value_size, GROUP),
                                        .result = partial_at(job, partials, row)->sums,

@@ -16,7 +16,7 @@ struct tile_product {
     int64_t left_stride;
     const char *right;
     int64_t step_stride, group_stride; /* in elements */
-    const char *upcoming;              /* to prefetch, */
+    const char *upcoming;              /* to prefetch, or NULL for the next columns of `right`, */
     int upcoming_pace;                 /* this many bytes for each step and group */
     int steps, groups;
     float *result;
@@ -48,8 +48,10 @@ INLINE void multiply_groups(pyllm_type type, int rows, int groups, const struct 
         __asm__("" : "+r"(left[row])); /* a register each, not a chain of additions in the loop */
     }
     /* Prefetching in the order of the addresses, not of the reads, lets the hardware's prefetcher join in. */
-    const int64_t pace = groups * product->upcoming_pace;
-    const char *upcoming = product->upcoming + (int64_t)first_group * product->steps * product->upcoming_pace;
+    const int64_t pace = product->upcoming ? groups * product->upcoming_pace : step_bytes;
+    const char *upcoming = product->upcoming
+                               ? product->upcoming + (int64_t)first_group * product->steps * product->upcoming_pace
+                               : right + groups * group_bytes + CACHE_LINE;
 
     for (int64_t step = 0, steps = product->steps; step < steps; step++, right += step_bytes, upcoming += pace) {
         prefetch_lines(upcoming, groups * GROUP * element);
