@@ -37,7 +37,7 @@ def test_fixtures(test_data, each_backend, name, suffix):
 
 @pytest.mark.parametrize("name", ["deepseek2-full.gguf", "deepseek2-v3.hf"])
 def test_only_long_prompts_round_differently_without_exact(test_data, name):
-    with pytest.warns(pyllm.ModelWarning, match="trained on"):
+    with pytest.warns(pyllm.errors.ModelWarning, match="trained on"):
         exact, inexact = (
             pyllm.load(test_data / "fixtures" / name, exact=flag, kv_type="f32", n_ctx=2500).context()
             for flag in (True, False)
