@@ -3,6 +3,7 @@ project(pyllm LANGUAGES C)
 
 option(PYLLM_WERROR "Treat compiler warnings as errors" OFF)
 option(PYLLM_PYTHON "Build the extension modules, or else a test of the kernels in C" ON)
+option(PYLLM_CUDA_EMULATOR "For tests: build the CUDA sources for an emulator too" OFF)
 set(PYLLM_SIMDE "" CACHE PATH "For tests: the folder that holds simde/, to build the AVX-512 kernels for AVX2 too")
 
 set(CMAKE_C_STANDARD 17)
@@ -44,3 +45,8 @@ endforeach()
 
 install(TARGETS pyllm_core _graph _runtime LIBRARY DESTINATION pyllm)
 install(FILES csrc/include/pyllm.h DESTINATION pyllm/include)
+
+include(csrc/cuda/optional.cmake)
+if(PYLLM_CUDA_EMULATOR)
+  add_subdirectory(tests/emulator)
+endif()
