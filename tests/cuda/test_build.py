@@ -1,8 +1,9 @@
-"""The optional CUDA build, in a tiny project that uses pyllm's build files, with a fake nvcc."""
+"""The optional CUDA build, in a tiny project that uses pyllm's build files with a fake nvcc, and its check."""
 
 import json
 import os
 import pty
+import runpy
 import shutil
 import subprocess
 import sys
@@ -211,3 +212,25 @@ def test_native_means_the_cards_that_can_run_the_kernels(project):
 )
 def test_a_bad_setting_is_refused(project, define, message):
     assert message in project.refusal(define)
+
+
+def report(source, architecture, spilled=0):
+    """As Ninja and ptxas print it, for a kernel and a function that it calls."""
+    return f"""[2/5] Compiling kernels/{source}
+ptxas info    : Compiling entry function '_ZN5pyllm3sumILi64EEEvPf' for 'sm_{architecture}'
+ptxas info    : Function properties for _ZN5pyllm3sumILi64EEEvPf
+    8 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+ptxas info    : Used 32 registers, used 0 barriers, 168 bytes cumulative stack size, 360 bytes cmem[0]
+ptxas info    : Function properties for _ZN5pyllm4partILi2EEEff
+    {spilled} bytes stack frame, {spilled} bytes spill stores, {spilled} bytes spill loads
+"""
+
+
+def test_the_check_finds_spills_warnings_and_a_report_without_kernels():
+    problems_in = runpy.run_path(str(ROOT / "scripts/check-cuda"))["problems_in"]
+    clean = report("sample.cu", 80, spilled=24) + report("add.cu", 80) + report("add.cu", 90)
+    assert problems_in(clean) == []
+    assert problems_in(clean + report("sum.cu", 90, spilled=16)) == ["kernels/sum.cu: part<2> spills 16 bytes on sm_90"]
+    assert problems_in(clean + "nvcc warning : planted\n") == ["nvcc warning : planted"]
+    assert problems_in(report("add.cu", 80)) == ["ptxas reported no kernels for sm_90"]
+    assert len(problems_in("")) == 2
