@@ -9,7 +9,7 @@ target_compile_options(core_settings INTERFACE ${warnings} -ffp-contract=off -fn
 file(GLOB sources CONFIGURE_DEPENDS base/*.c quant/*.c graph/*.c memory/*.c ref/*.c cpu/*.c sched/*.c sample/*.c)
 add_library(pyllm_core SHARED ${sources})
 target_include_directories(pyllm_core INTERFACE include)
-target_link_libraries(pyllm_core PRIVATE core_settings Threads::Threads m)
+target_link_libraries(pyllm_core PRIVATE core_settings Threads::Threads m ${CMAKE_DL_LIBS})
 
 # Compiles every kernel against one header of primitives. The other arguments are compiler flags.
 file(GLOB kernel_sources CONFIGURE_DEPENDS cpu/kernels/*.c)

@@ -22,8 +22,20 @@ def instruction_sets() -> list[str]:
 def supports_type(type: int) -> bool:
     """Whether a weight can have the type with this GGUF id."""
 
+CPU: int
+"""Device 0. Device n + 1 is CUDA's number n."""
+
+def gpu_count() -> int:
+    """At least 1. Otherwise it raises DeviceError, which says whether the build, the driver or a GPU is missing."""
+
+def describe_gpu(device: int) -> dict[str, Any]:
+    """Its name, major and minor (compute capability), driver_version, free_bytes and total_bytes."""
+
+def gpu_ceilings(device: int) -> tuple[float, float]:
+    """Measures bytes per second, read and written, in a copy, and operations per second in F16."""
+
 class Backend:
-    """An instruction set, or "reference", with its threads. It serves one caller at a time."""
+    """An instruction set, or "reference", with its threads and a queue on each GPU. It serves one caller at a time."""
 
     def __init__(self, name: str | None = None, threads: int = 0) -> None: ...
     @property
@@ -47,6 +59,15 @@ class Weight:
     def type(self) -> int: ...
     @property
     def shape(self) -> tuple[int, ...]: ...
+    @property
+    def device(self) -> int: ...
+    @property
+    def gpu_bytes(self) -> int:
+        """What it takes if it is packed for a GPU."""
+
+    def place(self, device: int) -> None:
+        """For a matrix or a table with no data yet: where `pack` puts it, and where graphs built from now on use it."""
+
     def borrow(self, data: _Bytes) -> None: ...
     def pack(self, backend: Backend, data: _Bytes) -> None: ...
 
@@ -62,7 +83,22 @@ OUTPUTS: Dimension
 WHOLE_SEQUENCE: int
 
 class Graph:
+    """An op runs where its matrix, its cache or its largest computed input is, or else where the op before it does."""
+
     def __init__(self) -> None: ...
+    def continue_on(self, device: int) -> None:
+        """As if the latest op ran there."""
+
+    @property
+    def operations(self) -> list[tuple[str, int, str]]:
+        """The name of each op in order, its device, and the reason for that, such as "its weight is there"."""
+
+    def cache_bytes(self, type: int, length: int) -> list[int]:
+        """What one sequence keeps, by device."""
+
+    def buffer_bytes(self, outputs: Sequence[Tensor], max_tokens: int, max_outputs: int = 0) -> list[int]:
+        """What a plan's tensors would take, by device. The weights need no data. Kernels take some more."""
+
     def input(self, shape: Sequence[int | Dimension], *, integer: bool = False) -> Tensor: ...
     def constant(self, value: _Operand) -> Tensor: ...
     def positions(self) -> Tensor:
@@ -90,6 +126,8 @@ class Tensor:
     def shape(self) -> tuple[Any, ...]: ...
     @property
     def dtype(self) -> str: ...
+    @property
+    def device(self) -> int: ...
     def named(self, name: str) -> Tensor:
         """Offers the tensor to eval callbacks. Go on with the result, which callbacks can change."""
 

@@ -11,14 +11,20 @@ from pyllm._graph import Backend, Graph, Tensor
 
 @final
 class Cache:
-    """The pages and recurrent states of a graph's sequences. `type` is the GGUF id of F16 or F32."""
+    """The pages and recurrent states of a graph's sequences. `type` is the GGUF id of F16 or F32.
 
-    def __new__(cls, graph: Graph, type: int, max_bytes: int) -> Cache: ...
+    If any are on a GPU, it needs the backend of the plans that will use it.
+    """
+
+    def __new__(cls, graph: Graph, type: int, max_bytes: int, backend: Backend | None = None) -> Cache: ...
     @property
     def used_bytes(self) -> int: ...
     @property
     def forgets(self) -> bool:
         """Whether it has windows or recurrent states, so that not every rewind is possible."""
+
+    def trim(self) -> None:
+        """Gives back the memory of pages that no sequence uses."""
 
     def bytes_for(self, length: int) -> int: ...
 
@@ -53,6 +59,8 @@ class Plan:
         max_outputs: int = 0,
     ) -> Plan: ...
     @property
+    def split_count(self) -> int: ...
+    @property
     def stage_count(self) -> int: ...
     @property
     def buffer_bytes(self) -> int: ...
@@ -65,11 +73,13 @@ class Plan:
         on_eval: Callable[[int, NDArray[Any]], NDArray[Any] | None] | None = None,
         outputs: _Items[NDArray[Any]] | None = None,
         samplings: _Items[Sampling] = (),
+        more_follows: bool = False,
     ) -> list[NDArray[Any]]:
         """Runs one step and returns the outputs, which are written to `outputs` if that is given.
 
         `on_eval` gets the number and a copy of each observed tensor, and may return a replacement. A plan that
-        samples takes one of `samplings` for each output row.
+        samples takes one of `samplings` for each output row. With `more_follows`, a step with no outputs may return
+        while GPUs still work on it, and a later step of the backend then raises what went wrong.
         """
 
 MAX_RANKED: int

@@ -30,7 +30,11 @@ class ContextFullError(Error):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """The system refused memory or threads."""
+    """The system or a GPU refused memory, or the system refused threads."""
+
+
+class DeviceError(Error):
+    """A GPU was asked for and cannot be used, or it failed."""
 
 
 class SamplingError(Error):
@@ -51,5 +55,5 @@ class ModelWarning(UserWarning):
 
 def _from_status(status: int, message: str) -> Error:
     """The exception for a `pyllm_status` of the core."""
-    kinds = {1: ArgumentError, 2: UnsupportedError, 3: OutOfMemoryError, 4: ContextFullError, 5: CancelledError}
-    return kinds[status](message)
+    kinds = [ArgumentError, UnsupportedError, OutOfMemoryError, ContextFullError, CancelledError, DeviceError]
+    return kinds[status - 1](message)

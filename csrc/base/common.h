@@ -6,13 +6,29 @@
 #include <stdint.h>
 
 /* For templates: functions whose constant arguments must fold away. */
+#ifdef __CUDACC__
+#define INLINE static __host__ __device__ __forceinline__
+#else
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__ /* given a count, it would unroll templates before their bounds are known, and take minutes */
+#endif
+#ifdef __CUDA_ARCH__
+#define TABLE static __device__ const
+#else
+#define TABLE static const
+#endif
+#ifdef __CUDACC__
+#define UNROLLED _Pragma("unroll")
+#elif defined(__clang__) /* given a count, it would unroll templates before their bounds are known, and take minutes \
+                          */
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 64")
 #endif
+#ifdef __CUDACC__
+#define ROLLED _Pragma("unroll 1")
+#else
 #define ROLLED _Pragma("GCC unroll 1")
+#endif
 #define UNUSED __attribute__((unused))
 
 enum { CACHE_LINE = 64 };

@@ -3,9 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-static _Thread_local char message[512];
+static _Thread_local char message[LONGEST_MESSAGE];
 
-void set_error(const char *format, ...) {
+void pyllm_set_error(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);

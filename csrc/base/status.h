@@ -3,10 +3,12 @@
 
 #include "pyllm.h"
 
-/* Records the message for pyllm_last_error(). */
-__attribute__((format(printf, 1, 2))) void set_error(const char *format, ...);
+enum { LONGEST_MESSAGE = 512 };
 
-#define FAIL(status, ...) (set_error(__VA_ARGS__), (status))
+/* Records the message for pyllm_last_error(). The CUDA library calls it too. */
+PYLLM_API __attribute__((format(printf, 1, 2))) void pyllm_set_error(const char *format, ...);
+
+#define FAIL(status, ...) (pyllm_set_error(__VA_ARGS__), (status))
 #define FAIL_NO_MEMORY(what) FAIL(PYLLM_OUT_OF_MEMORY, "out of memory for %s", what)
 
 /* Returns a failure to the caller. */

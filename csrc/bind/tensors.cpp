@@ -168,6 +168,34 @@ py::tuple cost_of(Graph &graph, int sequences, int length, int tokens, int outpu
     return py::make_tuple(operations, cost.bytes);
 }
 
+py::list operations_of(Graph &graph) {
+    py::list operations;
+    for (int index = 0; const pyllm_tensor *tensor = pyllm_graph_tensor(graph.pointer, index); index++)
+        if (const char *reason = pyllm_tensor_device_reason(tensor))
+            operations.append(
+                py::make_tuple(pyllm_op_name(pyllm_tensor_op(tensor)), pyllm_tensor_device(tensor), reason));
+    return operations;
+}
+
+std::vector<size_t> cache_bytes(Graph &graph, int type, int32_t length) {
+    std::vector<size_t> bytes;
+    for (int device = 0; device < PYLLM_MAX_DEVICES; device++)
+        bytes.push_back(pyllm_graph_cache_bytes(graph.pointer, static_cast<pyllm_type>(type), length, device));
+    return bytes;
+}
+
+std::vector<size_t> buffer_bytes(Graph &graph, const std::vector<Tensor> &outputs, int32_t max_tokens,
+                                 int32_t max_outputs) {
+    std::vector<pyllm_tensor *> tensors;
+    for (const Tensor &output : outputs)
+        tensors.push_back(output.pointer);
+    pyllm_plan_options options{max_tokens, tensors.data(), static_cast<int>(tensors.size()), nullptr, 0,
+                               false,      max_outputs};
+    std::vector<size_t> bytes(PYLLM_MAX_DEVICES);
+    check(pyllm_plan_measure(graph.pointer, &options, bytes.data()));
+    return bytes;
+}
+
 void bind_dimension(py::module_ &module) {
     auto name = [](Dimension self) { return std::string(self.rows == PYLLM_ROWS_TOKENS ? "tokens" : "outputs"); };
     py::class_<Dimension> dimension(module, "Dimension");
@@ -191,6 +219,7 @@ void bind_tensor(py::module_ &module) {
         .def_property_readonly("shape", shape_of)
         .def_property_readonly("dtype",
                                [](const Tensor &x) { return x.layout().type == PYLLM_I32 ? "int32" : "float32"; })
+        .def_property_readonly("device", [](const Tensor &x) { return pyllm_tensor_device(x.pointer); })
         .def_property_readonly("_capsule", [](const Tensor &x) { return py::capsule(x.pointer, "pyllm_tensor"); })
         .def("__repr__",
              [](const Tensor &x) {
@@ -248,6 +277,12 @@ void bind_tensors(py::module_ &module) {
         .def("input", input, "shape"_a, py::kw_only(), "integer"_a = false)
         .def("constant", to_tensor, "value"_a)
         .def("positions", [](const GraphPointer &self) { return make_tensor(self, pyllm_positions, self->pointer); })
+        .def(
+            "continue_on", [](Graph &self, int device) { check(pyllm_graph_continue_on(self.pointer, device)); },
+            "device"_a)
+        .def("cache_bytes", cache_bytes, "type"_a, "length"_a)
+        .def("buffer_bytes", buffer_bytes, "outputs"_a, "max_tokens"_a, "max_outputs"_a = 0)
+        .def_property_readonly("operations", operations_of)
         .def("cost", cost_of, py::kw_only(), "sequences"_a, "length"_a, "tokens"_a, "outputs"_a, "cache_type"_a)
         .def_property_readonly("block", [](Graph &self) { return pyllm_graph_block(self.pointer); })
         .def_property_readonly("inputs", inputs_of)

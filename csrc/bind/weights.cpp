@@ -78,12 +78,36 @@ double read_ceiling(Backend &backend, size_t bytes) {
     return rate;
 }
 
+int gpu_count() {
+    int count;
+    check_without_gil([&] { return pyllm_gpu_count(&count); });
+    return count;
+}
+
+py::dict describe_gpu(int device) {
+    pyllm_gpu_description gpu;
+    check_without_gil([&] { return pyllm_gpu_describe(device, &gpu); });
+    return py::dict("name"_a = std::string(gpu.name), "major"_a = gpu.major, "minor"_a = gpu.minor,
+                    "driver_version"_a = gpu.driver_version, "free_bytes"_a = gpu.free_bytes,
+                    "total_bytes"_a = gpu.total_bytes);
+}
+
+std::pair<double, double> gpu_ceilings(int device) {
+    std::pair<double, double> rates;
+    check_without_gil([&] { return pyllm_gpu_ceilings(device, &rates.first, &rates.second); });
+    return rates;
+}
+
 } // namespace
 
 void bind_weights(py::module_ &module) {
     module.def("default_threads", pyllm_default_threads);
     module.def("memory_bytes", pyllm_memory_bytes);
     module.def("instruction_sets", instruction_sets);
+    module.attr("CPU") = PYLLM_CPU;
+    module.def("gpu_count", gpu_count);
+    module.def("describe_gpu", describe_gpu, "device"_a);
+    module.def("gpu_ceilings", gpu_ceilings, "device"_a);
     module.def(
         "supports_type",
         [](int type) {
@@ -105,6 +129,10 @@ void bind_weights(py::module_ &module) {
         .def(py::init(&make_weight), "type"_a, "shape"_a)
         .def_property_readonly("type", [](Weight &self) { return static_cast<int>(self.type); })
         .def_property_readonly("shape", [](Weight &self) { return py::tuple(py::cast(self.shape)); })
+        .def_property_readonly("device", [](Weight &self) { return pyllm_weight_device(self.pointer); })
+        .def_property_readonly("gpu_bytes", [](Weight &self) { return pyllm_weight_gpu_bytes(self.pointer); })
+        .def(
+            "place", [](Weight &self, int device) { check(pyllm_weight_place(self.pointer, device)); }, "device"_a)
         .def("borrow", borrow, "data"_a)
         .def("pack", pack, "backend"_a.none(false), "data"_a);
 }

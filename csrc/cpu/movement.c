@@ -38,7 +38,7 @@ void cpu_gather(const pyllm_tensor *node, struct row row) {
         if ((uint32_t)*id < table->rows)
             weight_decode_row(table, 0, *id, result);
         else
-            row.step->bad_index = node;
+            report_bad_index(row.step, node);
     }
 }
 

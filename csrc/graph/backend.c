@@ -19,6 +19,7 @@ pyllm_status backend_create(const struct backend_interface *interface, const cha
 void pyllm_backend_free(pyllm_backend *backend) {
     if (!backend)
         return;
+    close_queues(&backend->queues);
     pool_free(backend->pool);
     arena_free(&backend->weights);
     free(backend);

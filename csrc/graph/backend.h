@@ -1,7 +1,9 @@
 /* What the scheduler asks of a backend. */
 #pragma once
 
+#include "base/gpu.h"
 #include "base/pool.h"
+#include "graph/ops.h"
 #include "graph/step.h"
 
 struct kernel;
@@ -9,7 +11,7 @@ struct selection;
 
 typedef void row_function(const pyllm_tensor *node, struct row row);
 
-/* A node and the code that computes it. A backend sets `compute_row`, or `prepare` and `compute_task`. */
+/* A node and the code that computes it. On the CPU, a backend sets `compute_row`, or `prepare` and `compute_task`. */
 struct kernel {
     const pyllm_tensor *node;
     row_function *compute_row;
@@ -26,10 +28,12 @@ struct kernel {
     void *workspace;
 };
 
-/* Kernels that need no wait between them: a chain to run row by row, or wide ones that are independent. */
+/* Kernels that need no wait between them: a chain to run row by row, or wide ones or transfers that are independent. */
 struct stage {
     struct kernel *kernels;
     int count;
+    int device;
+    enum op_kind kind;
 
     /* A short stage is mostly waiting for memory, because the weights push everything else out of the caches. These say
      * what to fetch early. */
@@ -54,6 +58,7 @@ struct pyllm_backend {
     int threads;
     struct pool *pool;
     struct arena weights;
+    struct queues queues;
 };
 
 pyllm_status backend_create(const struct backend_interface *interface, const char *name, int threads,

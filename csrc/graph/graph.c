@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "base/status.h"
-#include "graph/ops.h"
+#include "graph/backend.h"
 #include "memory/cache.h"
 
 pyllm_status pyllm_graph_create(pyllm_graph **graph) {
@@ -26,6 +26,10 @@ void pyllm_graph_free(pyllm_graph *graph) {
 
 int32_t pyllm_graph_block(const pyllm_graph *graph) { return graph->memory.block; }
 
+const pyllm_tensor *pyllm_graph_tensor(const pyllm_graph *graph, int index) {
+    return index >= 0 && index < graph->count ? graph->tensors[index] : NULL;
+}
+
 pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor) { return tensor->op; }
 const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor) { return &tensor->layout; }
 
@@ -36,6 +40,13 @@ struct description describe(const pyllm_layout *layout) {
     for (int axis = 0; axis < layout->rank; axis++)
         end += sprintf(end, "%s%" PRId64, end[-1] == '[' ? "" : ", ", layout->shape[axis]);
     sprintf(end, "]");
+    return result;
+}
+
+struct description pyllm_describe_bad_index(const pyllm_tensor *node) {
+    struct description result;
+    snprintf(result.text, sizeof result.text, "%s: an index is outside a weight of %.128s", op_table[node->op].name,
+             describe(&node->inputs[0]->layout).text);
     return result;
 }
 
@@ -53,14 +64,6 @@ pyllm_status check_shape(const char *op, int rank, const int64_t *shape, int64_t
 void set_dense_strides(pyllm_tensor *tensor) {
     for (int axis = 0; axis < tensor->layout.rank; axis++)
         tensor->strides[axis] = product(tensor->layout.shape + axis + 1, tensor->layout.rank - axis - 1);
-}
-
-bool is_dense(const pyllm_tensor *tensor) {
-    int64_t expected = 1;
-    for (int axis = tensor->layout.rank - 1; axis >= 0; expected *= tensor->layout.shape[axis--])
-        if (tensor->layout.shape[axis] > 1 && tensor->strides[axis] != expected)
-            return false;
-    return true;
 }
 
 pyllm_status graph_append(pyllm_graph *graph, const pyllm_tensor *tensor, pyllm_tensor **result) {
@@ -87,6 +90,7 @@ pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result) {
     TRY(definition->infer(&node));
     TRY(check_shape(definition->name, node.layout.rank, node.layout.shape, MAX_ROW_ELEMENTS));
     set_dense_strides(&node);
+    place_node(&node);
 
     pyllm_graph *graph = node.inputs[0]->graph;
     struct memory_layout memory = graph->memory;
@@ -94,6 +98,7 @@ pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result) {
         TRY(definition->claim_memory(&node, &memory));
     TRY(graph_append(graph, &node, result));
     graph->memory = memory;
+    graph->device = node.device;
     return PYLLM_OK;
 }
 
@@ -129,7 +134,7 @@ pyllm_status pyllm_positions(pyllm_graph *graph, pyllm_tensor **result) {
 }
 
 pyllm_status pyllm_use_weight(pyllm_graph *graph, const pyllm_weight *weight, pyllm_tensor **result) {
-    pyllm_tensor leaf = {.op = PYLLM_OP_WEIGHT, .layout = weight->layout, .weight = weight};
+    pyllm_tensor leaf = {.op = PYLLM_OP_WEIGHT, .device = weight->device, .layout = weight->layout, .weight = weight};
     set_dense_strides(&leaf);
     return graph_append(graph, &leaf, result);
 }
@@ -184,6 +189,16 @@ pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_te
     return status;
 }
 
-pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_type type, size_t max_bytes, pyllm_cache **cache) {
-    return cache_create(&graph->memory, type, max_bytes, cache);
+pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_backend *backend, pyllm_type type, size_t max_bytes,
+                                pyllm_cache **cache) {
+    return cache_create(&graph->memory, backend ? &backend->queues : NULL, type, max_bytes, cache);
+}
+
+size_t pyllm_graph_cache_bytes(const pyllm_graph *graph, pyllm_type type, int32_t length, int device) {
+    size_t bytes = 0;
+    for (int pool = 0; pool <= STATE_POOL && check_device(device) == PYLLM_OK; pool++) {
+        size_t part = part_bytes(&graph->memory, type, pool, device);
+        bytes += pages_needed(&graph->memory, pool, length) * (device ? gpu_allocation_bytes(part) : part);
+    }
+    return bytes;
 }

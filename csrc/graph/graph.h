@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/allocate.h"
+#include "graph/constants.h"
 #include "graph/weight.h"
 #include "memory/layout.h"
 
@@ -24,6 +25,9 @@ struct pyllm_tensor {
     pyllm_op_options options;
     pyllm_tensor *inputs[MAX_INPUTS]; /* NULL past the last, and for an optional one that is absent */
 
+    int device;
+    const char *device_reason;
+
     pyllm_layout layout;
     int64_t strides[PYLLM_MAX_RANK]; /* in elements, within a row */
 
@@ -41,6 +45,7 @@ struct pyllm_graph {
     pyllm_tensor **tensors;
     int count, capacity;
     int input_count;
+    int device; /* of the latest op */
     struct memory_layout memory;
     struct memory_layout source_memory; /* it has no pools unless an op attends to a source */
     struct arena arena;
@@ -53,18 +58,20 @@ struct pyllm_graph {
 /* Adds a copy of `tensor`, whose layout and strides are already right. */
 pyllm_status graph_append(pyllm_graph *graph, const pyllm_tensor *tensor, pyllm_tensor **result);
 
-/* Checks the inputs of `node`, infers its layout, finds room for what it keeps, and adds it. */
+/* Checks the inputs of `node`, infers its layout and its device, finds room for what it keeps, and adds it. */
 pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result);
+
+void place_node(pyllm_tensor *node);
 
 pyllm_status check_shape(const char *op, int rank, const int64_t *shape, int64_t max_elements);
 void set_dense_strides(pyllm_tensor *tensor);
-bool is_dense(const pyllm_tensor *tensor);
 
 /* Such as "F32 [tokens, 8, 64]". */
 struct description {
-    char text[128];
+    char text[192];
 };
 struct description describe(const pyllm_layout *layout);
+PYLLM_API struct description pyllm_describe_bad_index(const pyllm_tensor *node); /* for the CUDA library too */
 
 /* Kernels index within a row with an int. */
 #define MAX_ROW_ELEMENTS (INT32_MAX / 4)
@@ -89,6 +96,14 @@ INLINE int64_t last_size(const pyllm_tensor *tensor) {
 /* How many runs of the last axis a row has. */
 INLINE int64_t row_vectors(const pyllm_tensor *tensor) {
     return product(tensor->layout.shape, tensor->layout.rank - 1);
+}
+
+INLINE bool is_dense(const pyllm_tensor *tensor) {
+    int64_t expected = 1;
+    for (int axis = tensor->layout.rank - 1; axis >= 0; expected *= tensor->layout.shape[axis--])
+        if (tensor->layout.shape[axis] > 1 && tensor->strides[axis] != expected)
+            return false;
+    return true;
 }
 
 /* The tensor that owns the memory. */

@@ -201,6 +201,7 @@ const struct op_definition op_table[PYLLM_OP_COUNT] = {
     [PYLLM_OP_EXPANDED_ATTENTION] = {"attend_expanded", OP_WIDE, 4, .infer = infer_expanded_attention,
                                      .matrix_inputs = 1 << 2 | 1 << 3},
     [PYLLM_OP_ROUND] = {"round", OP_BY_ROW, 1, .infer = infer_round},
+    [PYLLM_OP_TRANSFER] = {"transfer", OP_TRANSFER, .input_count = 1},
     [PYLLM_OP_COPY] = {"copy", OP_BY_ROW, 1, .infer = infer_copy, .any_strides = true},
     [PYLLM_OP_CONCAT] = {"concat", OP_BY_ROW, 2, .infer = infer_concat},
     [PYLLM_OP_GATHER] = {"gather", OP_BY_ROW, 2, .infer = infer_gather, .matrix_inputs = 1 << 0},

@@ -4,9 +4,10 @@
 #include "graph/graph.h"
 
 enum op_kind {
-    OP_PASSIVE, /* computes nothing */
-    OP_BY_ROW,  /* of an input with the same kind of rows, a row needs only the same row; chains of these fuse */
-    OP_WIDE,    /* works on many rows at once, and splits its work as it sees fit */
+    OP_PASSIVE,  /* computes nothing */
+    OP_BY_ROW,   /* of an input with the same kind of rows, a row needs only the same row; chains of these fuse */
+    OP_WIDE,     /* works on many rows at once, and splits its work as it sees fit */
+    OP_TRANSFER, /* brings its input from another device */
 };
 
 struct op_definition {

@@ -23,6 +23,7 @@ pyllm_status infer_cache_write(pyllm_tensor *node) {
 }
 
 pyllm_status claim_pages(pyllm_tensor *node, struct memory_layout *memory) {
+    node->cache_layer.device = node->device;
     return layout_add_layer(memory, &node->cache_layer);
 }
 
@@ -92,7 +93,7 @@ pyllm_status infer_neighbours(pyllm_tensor *node) {
 pyllm_status claim_neighbours(pyllm_tensor *node, struct memory_layout *memory) {
     if (node->options.neighbours.after)
         return claim_whole_sequence(node, memory);
-    return layout_add_state(memory, node->options.neighbours.before * row_elements(node->inputs[0]),
+    return layout_add_state(memory, node->device, node->options.neighbours.before * row_elements(node->inputs[0]),
                             &node->state_offset);
 }
 
@@ -110,7 +111,7 @@ pyllm_status infer_ssm_scan(pyllm_tensor *node) {
 
 pyllm_status claim_ssm_state(pyllm_tensor *node, struct memory_layout *memory) {
     int64_t floats = round_up(last_size(node), STATE_GROUP) * input(node, 2)->shape[0];
-    return layout_add_state(memory, floats, &node->state_offset);
+    return layout_add_state(memory, node->device, floats, &node->state_offset);
 }
 
 pyllm_status infer_linear_attention(pyllm_tensor *node) {
@@ -133,5 +134,5 @@ pyllm_status infer_linear_attention(pyllm_tensor *node) {
 
 pyllm_status claim_linear_state(pyllm_tensor *node, struct memory_layout *memory) {
     int64_t columns = row_vectors(node) * round_up(last_size(node), STATE_GROUP);
-    return layout_add_state(memory, columns * last_size(node->inputs[1]), &node->state_offset);
+    return layout_add_state(memory, node->device, columns * last_size(node->inputs[1]), &node->state_offset);
 }

@@ -1,8 +1,6 @@
 /* What a kernel knows about the batch. Lengths and positions are data here, never shapes or masks. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "graph/graph.h"
 #include "memory/sequence.h"
 
@@ -23,9 +21,13 @@ struct step {
     char *scratch; /* a block for each thread */
     size_t scratch_stride;
 
-    /* A node that met an index out of range. It leaves its result zero or unwritten, and the step fails. */
-    const pyllm_tensor *_Atomic bad_index;
+    const pyllm_tensor *bad_index;
 };
+
+/* For a node that met an index out of range. It leaves its result zero or unwritten, and the step fails. */
+static inline void report_bad_index(struct step *step, const pyllm_tensor *node) {
+    __atomic_store_n(&step->bad_index, node, __ATOMIC_RELAXED);
+}
 
 /* One row of a step, on one thread. */
 struct row {
@@ -58,7 +60,10 @@ INLINE const struct step_sequence *sequence_of(const struct step *step, int64_t 
 /* The page that holds a layer's `position`, for the sequence of token `row`. */
 INLINE char *page_at(const struct step *step, const struct cache_layer *layer, int64_t row, int64_t position) {
     const pyllm_sequence *memory = sequence_of(step, row)->memory;
-    return (layer->is_in_source ? memory->source : memory)->tables[layer->pool].pages[position / PAGE_TOKENS]->data;
+    return (layer->is_in_source ? memory->source : memory)
+        ->tables[layer->pool]
+        .pages[position / PAGE_TOKENS]
+        ->parts[PYLLM_CPU];
 }
 
 /* The positions of a layer that token `row` attends to. */
@@ -72,12 +77,10 @@ INLINE struct range visible_range(const struct step *step, const struct cache_la
 /* A node's part of a sequence's state as it was before the step, and where it goes afterwards. */
 INLINE const float *old_state(const pyllm_tensor *node, const struct step_sequence *sequence) {
     const pyllm_sequence *memory = sequence->memory;
-    return (memory->state ? (const float *)memory->state->data : memory->cache->empty_state) + node->state_offset;
+    return (memory->state ? (const float *)memory->state->parts[PYLLM_CPU] : memory->cache->empty_state) +
+           node->state_offset;
 }
 
 INLINE float *new_state(const pyllm_tensor *node, const struct step_sequence *sequence) {
-    return (float *)sequence->memory->next_state->data + node->state_offset;
+    return (float *)sequence->memory->next_state->parts[PYLLM_CPU] + node->state_offset;
 }
-
-/* Normalising divides the chosen experts' weights by at least this. */
-#define SMALLEST_ROUTING_TOTAL 0x1p-14f

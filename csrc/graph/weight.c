@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "graph/backend.h"
 #include "quant/codec.h"
+#include "quant/segment.h"
 
 pyllm_status pyllm_weight_create(pyllm_type type, int rank, const int64_t *shape, pyllm_weight **result) {
     if (!is_weight_type(type))
@@ -29,6 +30,20 @@ pyllm_status pyllm_weight_create(pyllm_type type, int rank, const int64_t *shape
 
 void pyllm_weight_free(pyllm_weight *weight) { free(weight); }
 
+pyllm_status pyllm_weight_place(pyllm_weight *weight, int device) {
+    TRY(check_device(device));
+    REQUIRE(!weight->data, "weight: it already has its data");
+    weight->device = device;
+    return PYLLM_OK;
+}
+
+int pyllm_weight_device(const pyllm_weight *weight) { return weight->device; }
+
+size_t pyllm_weight_gpu_bytes(const pyllm_weight *weight) {
+    return gpu_allocation_bytes(weight->matrices *
+                                gpu_matrix_bytes(weight->layout.type, weight->rows, weight->columns));
+}
+
 static pyllm_status check_data(const pyllm_weight *weight, size_t bytes) {
     size_t expected = weight->matrices * weight->rows * pyllm_row_bytes(weight->layout.type, weight->columns);
     REQUIRE(!weight->data, "weight: it already has its data");
@@ -38,13 +53,20 @@ static pyllm_status check_data(const pyllm_weight *weight, size_t bytes) {
 
 pyllm_status pyllm_weight_borrow(pyllm_weight *weight, const void *data, size_t bytes) {
     TRY(check_data(weight, bytes));
+    REQUIRE(weight->device == PYLLM_CPU, "weight: one that is placed on a GPU has to be packed");
     weight->data = data;
     return PYLLM_OK;
 }
 
 pyllm_status pyllm_weight_pack(pyllm_weight *weight, pyllm_backend *backend, const void *data, size_t bytes) {
     TRY(check_data(weight, bytes));
-    return backend->interface->pack(backend, weight, data, bytes);
+    if (weight->device == PYLLM_CPU)
+        return backend->interface->pack(backend, weight, data, bytes);
+    char *packed;
+    TRY(open_queue(&backend->queues, weight->device));
+    TRY(gpu->pack(backend->queues.on[weight->device], weight, data, &packed));
+    weight->data = packed;
+    return PYLLM_OK;
 }
 
 void weight_decode_row(const pyllm_weight *weight, int64_t matrix, int64_t row, float *values) {

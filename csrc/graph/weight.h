@@ -1,4 +1,4 @@
-/* Weights: a stack of matrices, as the file has them or interleaved into panels. */
+/* Weights: a stack of matrices, as the file has them, interleaved into panels, or in segments on a GPU. */
 #pragma once
 
 #include "quant/panel.h"
@@ -6,6 +6,7 @@
 struct pyllm_weight {
     pyllm_layout layout;
     int64_t matrices, rows, columns;
+    int device;
     const char *data;
     int panel_height; /* 0: row after row */
 };

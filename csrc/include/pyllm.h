@@ -25,6 +25,7 @@ typedef enum pyllm_status {
     PYLLM_OUT_OF_MEMORY,
     PYLLM_CACHE_FULL,
     PYLLM_CANCELLED,
+    PYLLM_DEVICE_ERROR,
 } pyllm_status;
 
 /* The cause of this thread's latest failure. */
@@ -40,6 +41,29 @@ PYLLM_API size_t pyllm_memory_bytes(void);
 
 /* The instruction sets that this build can run here, best first, or NULL past the last. */
 PYLLM_API const char *pyllm_instruction_set(int index);
+
+/* ---- Devices ---- */
+
+/* Device 0 is the CPU, and device n + 1 is CUDA's number n. */
+#define PYLLM_CPU 0
+#define PYLLM_MAX_DEVICES 17
+
+/* Loads the CUDA library, from beside this one or from the path in the variable PYLLM_CUDA_LIBRARY. It fails if there
+ * is no GPU, and says whether that, the driver or the library is missing. */
+PYLLM_API pyllm_status pyllm_gpu_count(int *count);
+
+typedef struct pyllm_gpu_description {
+    char name[256];
+    int major, minor; /* the compute capability */
+    int driver_version;
+    size_t free_bytes, total_bytes;
+} pyllm_gpu_description;
+
+/* It fails for a GPU that the library has no code for. */
+PYLLM_API pyllm_status pyllm_gpu_describe(int device, pyllm_gpu_description *description);
+
+/* Measures a copy within a GPU's memory, counting the bytes read and those written, and its tensor cores in F16. */
+PYLLM_API pyllm_status pyllm_gpu_ceilings(int device, double *bytes_per_second, double *operations_per_second);
 
 /* ---- Types ---- */
 
@@ -71,6 +95,7 @@ PYLLM_API size_t pyllm_row_bytes(pyllm_type type, int64_t columns);
 
 /* ---- Backends ---- */
 
+/* Threads with their kernels, and a queue on each GPU that is used through them. */
 typedef struct pyllm_backend pyllm_backend;
 
 /* The tuned CPU backend. A NULL `instruction_set` means the best one, and 0 `threads` the default. */
@@ -99,6 +124,12 @@ typedef struct pyllm_weight pyllm_weight;
 /* Describes a weight. It can join a graph at once, and needs its data before the graph is planned. */
 PYLLM_API pyllm_status pyllm_weight_create(pyllm_type type, int rank, const int64_t *shape, pyllm_weight **weight);
 PYLLM_API void pyllm_weight_free(pyllm_weight *weight);
+
+/* Says where a matrix or a table is to be packed, and so where the ops that read it will run. It must have no data
+ * yet. Weights of other ops stay on the CPU, and each plan copies them to where it needs them. */
+PYLLM_API pyllm_status pyllm_weight_place(pyllm_weight *weight, int device);
+PYLLM_API int pyllm_weight_device(const pyllm_weight *weight);
+PYLLM_API size_t pyllm_weight_gpu_bytes(const pyllm_weight *weight);
 
 /* Uses `data` in place, so it must outlive the weight. */
 PYLLM_API pyllm_status pyllm_weight_borrow(pyllm_weight *weight, const void *data, size_t bytes);
@@ -145,6 +176,7 @@ typedef enum pyllm_op {
     PYLLM_OP_EXPANDED_ATTENTION,
     /* Made by plans. */
     PYLLM_OP_ROUND,
+    PYLLM_OP_TRANSFER,
 
     PYLLM_OP_COPY,           /* (x) -> x without gaps */
     PYLLM_OP_CONCAT,         /* (a, b), axis */
@@ -255,6 +287,13 @@ typedef union pyllm_op_options {
 PYLLM_API pyllm_status pyllm_graph_create(pyllm_graph **graph);
 PYLLM_API void pyllm_graph_free(pyllm_graph *graph);
 
+/* An op runs where its matrix or its cache is, or else where its largest input was computed. One that has none of
+ * those runs where the op before it does, or after this call on `device`. */
+PYLLM_API pyllm_status pyllm_graph_continue_on(pyllm_graph *graph, int device);
+
+/* The tensors in the order in which they were made, and NULL past the last. */
+PYLLM_API const pyllm_tensor *pyllm_graph_tensor(const pyllm_graph *graph, int index);
+
 /* A step can only start at a multiple of this, in each sequence, because tokens see ahead within such blocks. It is 1
  * for a causal graph, and PYLLM_WHOLE_SEQUENCE if a sequence has to come in one step. */
 PYLLM_API int32_t pyllm_graph_block(const pyllm_graph *graph);
@@ -262,6 +301,10 @@ PYLLM_API int32_t pyllm_graph_block(const pyllm_graph *graph);
 PYLLM_API const char *pyllm_op_name(pyllm_op op);
 PYLLM_API pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor);
 PYLLM_API const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor);
+PYLLM_API int pyllm_tensor_device(const pyllm_tensor *tensor);
+
+/* Why an op runs where it does, such as "its weight is there". NULL for a tensor that nothing computes. */
+PYLLM_API const char *pyllm_tensor_device_reason(const pyllm_tensor *tensor);
 
 /* F32 or I32 rows that each batch supplies. Inputs are numbered in the order of these calls. */
 PYLLM_API pyllm_status pyllm_input(pyllm_graph *graph, const pyllm_layout *layout, pyllm_tensor **result);
@@ -330,14 +373,21 @@ typedef struct pyllm_cache pyllm_cache;
 typedef struct pyllm_sequence pyllm_sequence;
 
 /* The F16 or F32 pages of the attention layers of `graph`, and its recurrent states, which are always F32. It takes
- * memory as they fill, up to `max_bytes`. */
-PYLLM_API pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_type type, size_t max_bytes,
-                                          pyllm_cache **cache);
+ * memory as they fill, up to `max_bytes` on all devices together. If any are on a GPU, it needs the backend of the
+ * plans that will use it. Otherwise that may be NULL. */
+PYLLM_API pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_backend *backend, pyllm_type type,
+                                          size_t max_bytes, pyllm_cache **cache);
 PYLLM_API void pyllm_cache_free(pyllm_cache *cache);
 PYLLM_API size_t pyllm_cache_used_bytes(const pyllm_cache *cache);
 
+/* Gives back the memory of pages that no sequence uses, which it otherwise keeps for the next. */
+PYLLM_API void pyllm_cache_trim(pyllm_cache *cache);
+
 /* What one sequence of `length` tokens needs. If the cache forgets, it also holds what its latest step replaced. */
 PYLLM_API size_t pyllm_cache_bytes_for(const pyllm_cache *cache, int32_t length);
+
+/* The same for one device, without making a cache. */
+PYLLM_API size_t pyllm_graph_cache_bytes(const pyllm_graph *graph, pyllm_type type, int32_t length, int device);
 
 PYLLM_API pyllm_status pyllm_sequence_create(pyllm_cache *cache, pyllm_sequence **sequence);
 PYLLM_API void pyllm_sequence_free(pyllm_sequence *sequence);
@@ -502,6 +552,9 @@ typedef struct pyllm_batch {
     const void *const *inputs;        /* dense rows for each input of the graph */
     void *const *outputs;             /* room for the dense rows of each output of the plan */
     pyllm_sampling *const *samplings; /* one for each output row, if the plan samples */
+    /* Lets a step with no outputs return while GPUs still work on it, so that the next can start on the first of them.
+     * If it then fails, a later step of the same backend reports that, and the caller has to take both back. */
+    bool more_follows;
 } pyllm_batch;
 
 /* Hooks run on the calling thread, and return false to cancel the step. Any may be NULL. */
@@ -519,7 +572,13 @@ PYLLM_API pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend
                                          const pyllm_plan_options *options, pyllm_plan **plan);
 PYLLM_API void pyllm_plan_free(pyllm_plan *plan);
 
-/* How many times a step waits for its threads, and the address space that its intermediate tensors share. */
+/* What a plan would take on each device for its tensors. The weights need no data for this. Kernels add some more. */
+PYLLM_API pyllm_status pyllm_plan_measure(const pyllm_graph *graph, const pyllm_plan_options *options,
+                                          size_t bytes[PYLLM_MAX_DEVICES]);
+
+/* How many runs of ops on one device a step has, how many times it waits for its threads, and the address space that
+ * its intermediate tensors share. */
+PYLLM_API int pyllm_plan_split_count(const pyllm_plan *plan);
 PYLLM_API int pyllm_plan_stage_count(const pyllm_plan *plan);
 PYLLM_API size_t pyllm_plan_buffer_bytes(const pyllm_plan *plan);
 

@@ -1,5 +1,7 @@
 #include "memory/layout.h"
 
+#include <string.h>
+
 #include "base/status.h"
 
 /* Far more than any model has, and small enough that sizes in bytes cannot overflow. */
@@ -18,18 +20,20 @@ pyllm_status layout_add_layer(struct memory_layout *layout, struct cache_layer *
     if (pool == MAX_POOLS)
         return FAIL(PYLLM_UNSUPPORTED, "attention: the layers can have at most %d different windows", MAX_POOLS);
     layer->pool = pool;
-    layer->offset = layout->pools[pool].page_elements;
+    layer->offset = layout->pools[pool].page_elements[layer->device];
     REQUIRE(layer_end(layer) <= MAX_ELEMENTS, "attention: the keys and values are too large");
-    layout->pools[pool] = (struct pool_layout){positions_kept(layer), layer_end(layer)};
+    layout->pools[pool].kept = positions_kept(layer);
+    layout->pools[pool].page_elements[layer->device] = layer_end(layer);
     layout->pool_count = larger(layout->pool_count, pool + 1);
     layout_add_block(layout, layer->block);
     return PYLLM_OK;
 }
 
-pyllm_status layout_add_state(struct memory_layout *layout, int64_t floats, int64_t *offset) {
-    REQUIRE(floats <= MAX_ELEMENTS - layout->state_floats, "the recurrent state is too large");
-    *offset = layout->state_floats;
-    layout->state_floats += round_up(floats, CACHE_LINE / sizeof(float));
+pyllm_status layout_add_state(struct memory_layout *layout, int device, int64_t floats, int64_t *offset) {
+    int64_t *used = &layout->pools[STATE_POOL].page_elements[device];
+    REQUIRE(floats <= MAX_ELEMENTS - *used, "the recurrent state is too large");
+    *offset = *used;
+    *used += round_up(floats, CACHE_LINE / sizeof(float));
     return PYLLM_OK;
 }
 
@@ -38,10 +42,17 @@ void layout_add_block(struct memory_layout *layout, int32_t block) {
         layout->block = layout->block == 1 || layout->block == block ? block : PYLLM_WHOLE_SEQUENCE;
 }
 
+static bool pools_agree(const struct pool_layout *a, const struct pool_layout *b) {
+    return a->kept == b->kept && !memcmp(a->page_elements, b->page_elements, sizeof a->page_elements);
+}
+
 bool layouts_agree(const struct memory_layout *a, const struct memory_layout *b) {
-    bool agree = a->pool_count == b->pool_count && a->state_floats == b->state_floats && a->block == b->block;
+    bool agree = a->pool_count == b->pool_count && a->block == b->block;
     for (int pool = 0; agree && pool < a->pool_count; pool++)
-        agree =
-            a->pools[pool].kept == b->pools[pool].kept && a->pools[pool].page_elements == b->pools[pool].page_elements;
-    return agree;
+        agree = pools_agree(&a->pools[pool], &b->pools[pool]);
+    return agree && pools_agree(&a->pools[STATE_POOL], &b->pools[STATE_POOL]);
+}
+
+size_t part_bytes(const struct memory_layout *layout, pyllm_type type, int pool, int device) {
+    return pyllm_row_bytes(pool == STATE_POOL ? PYLLM_F32 : type, layout->pools[pool].page_elements[device]);
 }

@@ -1,7 +1,6 @@
 #include "memory/sequence.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/status.h"
 
@@ -39,7 +38,7 @@ static void set_length(pyllm_sequence *sequence, int32_t length) {
 
 static void drop_earlier_pages(pyllm_sequence *sequence, int pool) {
     struct page_table *table = &sequence->tables[pool];
-    while (table->first < smaller(table->end, first_needed_page(sequence->cache, pool, sequence->length)))
+    while (table->first < smaller(table->end, first_needed_page(&sequence->cache->layout, pool, sequence->length)))
         release_page(sequence->cache, table->pages[table->first++]);
 }
 
@@ -66,7 +65,7 @@ static pyllm_status share_all(const pyllm_sequence *original, pyllm_sequence *co
         const struct page_table *from = &original->tables[pool];
         struct page_table *to = &copy->tables[pool];
         TRY(make_room(to, from->end));
-        to->first = larger(from->first, first_needed_page(original->cache, pool, original->length));
+        to->first = larger(from->first, first_needed_page(&original->cache->layout, pool, original->length));
         for (to->end = to->first; to->end < from->end; to->end++)
             to->pages[to->end] = share_page(from->pages[to->end]);
     }
@@ -115,7 +114,7 @@ bool pyllm_sequence_can_rewind(const pyllm_sequence *sequence, int32_t length) {
     if (sequence->state)
         can &= sequence->previous_state && length == sequence->previous_length;
     EACH_POOL(pool, sequence) {
-        int first = first_needed_page(sequence->cache, pool, length);
+        int first = first_needed_page(&sequence->cache->layout, pool, length);
         can &= first >= sequence->tables[pool].first || first == page_end(length);
     }
     return can;
@@ -137,8 +136,8 @@ static pyllm_status reserve_pages(pyllm_cache *cache, int pool, struct page_tabl
     if (current < table->end && table->pages[current]->references > 1) {
         struct page *shared = table->pages[current];
         TRY(take_page(cache, pool, &table->pages[current]));
-        memcpy(table->pages[current]->data, shared->data, page_bytes(cache, pool));
         table->replaced = shared;
+        TRY(copy_page(cache, table->pages[current], shared));
     }
     for (; table->end < end; table->end++)
         TRY(take_page(cache, pool, &table->pages[table->end]));
@@ -154,7 +153,7 @@ pyllm_status sequence_reserve(pyllm_sequence *sequence, int32_t count) {
     EACH_POOL(pool, sequence) {
         TRY(reserve_pages(cache, pool, &sequence->tables[pool], sequence->length, page_end(sequence->length + count)));
     }
-    return cache->layout.state_floats ? take_page(cache, STATE_POOL, &sequence->next_state) : PYLLM_OK;
+    return cache->page_bytes[STATE_POOL] ? take_page(cache, STATE_POOL, &sequence->next_state) : PYLLM_OK;
 }
 
 void sequence_commit(pyllm_sequence *sequence, int32_t count) {

@@ -6,7 +6,7 @@
 
 /* MXFP4's four bits are a float of the OCP Microscaling formats. Its codes are twice their values, plus this. */
 enum { MXFP4_ZERO = 12 };
-static const uint8_t MXFP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+TABLE uint8_t MXFP4_CODES[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 /* 2^(byte - 128), as a product because no one float's exponent has that range. */
 INLINE reals mxfp4_factor(block_view block) {

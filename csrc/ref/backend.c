@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 #include "ref/ref.h"
-#include "sample/chain.h"
+#include "sample/host.h"
 
 static row_function *const functions[PYLLM_OP_COUNT] = {
     [PYLLM_OP_CACHE_WRITE] = ref_cache_write,

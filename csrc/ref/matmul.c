@@ -14,7 +14,7 @@ void ref_matmul(const pyllm_tensor *node, struct row row) {
     for (int64_t vector = 0; vector < row_vectors(node); vector++) {
         int64_t matrix = choices ? choices[vector] : vector % weight->matrices;
         if (matrix < 0 || matrix >= weight->matrices) {
-            row.step->bad_index = node;
+            report_bad_index(row.step, node);
             return;
         }
         /* A single vector serves all of a token's experts. */

@@ -35,7 +35,7 @@ void ref_gather(const pyllm_tensor *node, struct row row) {
         if (ids[i] >= 0 && ids[i] < table->rows)
             weight_decode_row(table, 0, ids[i], result + i * table->columns);
         else
-            row.step->bad_index = node;
+            report_bad_index(row.step, node);
     }
 }
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "ref/ref.h"
-#include "sample/chain.h"
+#include "sample/host.h"
 
 static float peak_of(const float *keys, int32_t count) {
     float peak = -INFINITY;

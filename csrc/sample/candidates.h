@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "pyllm.h"
+#include "sample/scratch.h"
 #include "sample/selection.h"
 
 /* Candidates stay in the order of their ids, and are never sorted. One whose logit is minus infinity is absent. */
@@ -21,31 +22,29 @@ struct candidates {
     int32_t *own_tokens, *indices, *spare;
 };
 
-enum { LONGEST_REPEAT = 1 << 14 };
-
 INLINE int32_t token_at(const struct candidates *candidates, int32_t index) {
     return candidates->tokens ? candidates->tokens[index] : index;
 }
 
 /* -1 for a token that is no candidate. */
-int32_t index_of(const struct candidates *candidates, int32_t token);
+TEAMED int32_t index_of(const struct candidates *candidates, int32_t token);
 
-float *editable_logits(struct candidates *candidates);
+TEAMED float *editable_logits(struct candidates *candidates);
 
 /* Fills in the weights, and returns their sum. */
-int64_t weigh(struct candidates *candidates);
+TEAMED int64_t weigh(struct candidates *candidates);
 
 /* These two fill in `indices`, and return how many they are. */
-int32_t select_above(struct candidates *candidates, const float *keys, double floor);
-int32_t select_best(struct candidates *candidates, const float *keys, const float *weights, int64_t wanted);
+TEAMED int32_t select_above(struct candidates *candidates, const float *keys, double floor);
+TEAMED int32_t select_best(struct candidates *candidates, const float *keys, const float *weights, int64_t wanted);
 
 /* Keeps the `selected`, or if they are too few, the `least` with the best keys. */
-void keep(struct candidates *candidates, int32_t selected, const float *keys, int32_t least);
-void keep_best(struct candidates *candidates, int64_t count);
-void drop_absent(struct candidates *candidates);
+TEAMED void keep(struct candidates *candidates, int32_t selected, const float *keys, int32_t least);
+TEAMED void keep_best(struct candidates *candidates, int64_t count);
+TEAMED void drop_absent(struct candidates *candidates);
 
 /* Puts up to `count` of the best in `indices`, best first. */
-int32_t rank_best(struct candidates *candidates, int32_t count);
+TEAMED int32_t rank_best(struct candidates *candidates, int32_t count);
 
 /* The natural logarithm of the best candidate's probability, given the sum of the weights. */
-INLINE double log_of_best(int64_t total) { return -log(ldexp(total, -WEIGHT_BITS)); }
+INLINE double log_of_best(int64_t total) { return -log(ldexp((double)total, -WEIGHT_BITS)); }

@@ -1,12 +1,11 @@
-/* Runs a row's chain of samplers, as the tail of a graph or on its own. */
+/* Runs a row's chain of samplers. */
 #pragma once
 
-#include "graph/backend.h"
-#include "sample/selection.h"
+#include "sample/candidates.h"
 
-pyllm_status check_sampling(const pyllm_sampling *sampling);
+/* `scratch` has room for sampling_scratch_bytes(). */
+TEAMED struct candidates whole_vocabulary(const struct selection *selection, int32_t size, const float *logits,
+                                          void *scratch);
 
-size_t sampling_scratch_bytes(int32_t vocabulary_size);
-
-/* PYLLM_OP_SAMPLE, for a backend whose kernels are host code. */
-void sample_row(const struct selection *selection, const pyllm_tensor *node, struct row row);
+/* Each thread of a team needs its own copy of `sampling`, and finds the results in it. */
+TEAMED void run_chain(struct candidates candidates, pyllm_sampling *sampling);

@@ -1,64 +1,67 @@
 /* The samplers that drop candidates, and temperature. */
 #include "sample/samplers.h"
 
-void apply_mask(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
+TEAMED void apply_mask(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
     float *logits = editable_logits(candidates);
-    for (int32_t index = 0; index < candidates->count; index++) {
+    TOGETHER(index, candidates->count) {
         uint32_t token = token_at(candidates, index);
         const float outcomes[] = {-INFINITY, logits[index]}; /* a branch would be mispredicted */
         logits[index] = outcomes[sampler->mask[token / 32] >> token % 32 & 1];
     }
 }
 
-static void keep_within(struct candidates *candidates, double distance, int32_t least) {
+static TEAMED void keep_within(struct candidates *candidates, double distance, int32_t least) {
     int32_t selected = select_above(candidates, candidates->logits, candidates->peak - distance);
     keep(candidates, selected, candidates->logits, least);
 }
 
-void apply_top_n_sigma(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
+TEAMED void apply_top_n_sigma(struct candidates *candidates, const pyllm_sampler *sampler,
+                              UNUSED pyllm_sampling *sampling) {
     if (!(sampler->sigmas > 0))
         return;
     drop_absent(candidates);
     double sum = 0, squares = 0;
-    for (int32_t index = 0; index < candidates->count; index++) {
+    TOGETHER(index, candidates->count) {
         double distance = (double)candidates->peak - candidates->logits[index];
         sum += distance;
         squares += distance * distance;
     }
-    double mean = sum / candidates->count, variance = fmax(squares / candidates->count - mean * mean, 0);
+    double mean = team_sum_reals(sum) / candidates->count;
+    double variance = fmax(team_sum_reals(squares) / candidates->count - mean * mean, 0.0);
     keep_within(candidates, sampler->sigmas * sqrt(variance), 1);
 }
 
-void apply_top_k(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
+TEAMED void apply_top_k(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
     if (sampler->k > 0)
         keep_best(candidates, sampler->k);
 }
 
 /* How far a drawn token's logit is below the peak, on average. The entropy is this minus log_of_best(). */
-static double expected_distance(const struct candidates *candidates, int64_t total) {
+static TEAMED double expected_distance(const struct candidates *candidates, int64_t total) {
     double sum = 0;
-    for (int32_t index = 0; index < candidates->count; index++)
+    TOGETHER(index, candidates->count) {
         if (candidates->weights[index] >= 1)
             sum += (double)candidates->weights[index] * (candidates->peak - candidates->logits[index]);
-    return sum / total;
+    }
+    return team_sum_reals(sum) / total;
 }
 
-void apply_typical(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
+TEAMED void apply_typical(struct candidates *candidates, const pyllm_sampler *sampler,
+                          UNUSED pyllm_sampling *sampling) {
     if (!(sampler->p < 1))
         return;
     int64_t total = weigh(candidates);
     float typical = candidates->peak - expected_distance(candidates, total);
-    for (int32_t index = 0; index < candidates->count; index++)
-        candidates->keys[index] = -fabsf(candidates->logits[index] - typical);
-    int64_t wanted = (int64_t)(fmax(sampler->p, 0) * total) + 1;
+    TOGETHER(index, candidates->count) { candidates->keys[index] = -fabsf(candidates->logits[index] - typical); }
+    int64_t wanted = (int64_t)(fmax(sampler->p, 0.0) * total) + 1;
     keep(candidates, select_best(candidates, candidates->keys, candidates->weights, wanted), candidates->keys,
          sampler->min_keep);
 }
 
-void apply_top_p(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
+TEAMED void apply_top_p(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
     if (!(sampler->p < 1))
         return;
-    double share = fmax(sampler->p, 0);
+    double share = fmax(sampler->p, 0.0);
     int64_t total = weigh(candidates);
     /* Tokens this unlikely cannot fill what is left out even all together, and usually they are nearly all. */
     keep_within(candidates, log_of_best(total) + log(candidates->count / (1 - share)) + 0.01, sampler->min_keep);
@@ -67,12 +70,12 @@ void apply_top_p(struct candidates *candidates, const pyllm_sampler *sampler, UN
          candidates->logits, sampler->min_keep);
 }
 
-void apply_min_p(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
+TEAMED void apply_min_p(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
     if (sampler->p > 0)
         keep_within(candidates, -log(sampler->p), sampler->min_keep);
 }
 
-void apply_xtc(struct candidates *candidates, const pyllm_sampler *sampler, pyllm_sampling *sampling) {
+TEAMED void apply_xtc(struct candidates *candidates, const pyllm_sampler *sampler, pyllm_sampling *sampling) {
     if (!(random_share(sampler, sampling) < sampler->xtc.probability))
         return;
     drop_absent(candidates);
@@ -81,31 +84,31 @@ void apply_xtc(struct candidates *candidates, const pyllm_sampler *sampler, pyll
         return;
     int32_t dropped = select_best(candidates, candidates->logits, NULL, likely - 1);
     float *logits = editable_logits(candidates);
-    for (int32_t index = 0; index < dropped; index++)
-        logits[candidates->indices[index]] = -INFINITY;
+    TOGETHER(index, dropped) { logits[candidates->indices[index]] = -INFINITY; }
 }
 
-static double dynamic_temperature(struct candidates *candidates, const pyllm_temperature_options *options) {
+static TEAMED double dynamic_temperature(struct candidates *candidates, const pyllm_temperature_options *options) {
     drop_absent(candidates);
     if (candidates->count == 1)
         return 1;
     int64_t total = weigh(candidates);
-    double evenness = (expected_distance(candidates, total) - log_of_best(total)) / log(candidates->count);
-    double lowest = fmax(options->value - options->spread, 0), highest = options->value + options->spread;
+    double evenness = (expected_distance(candidates, total) - log_of_best(total)) / log((double)candidates->count);
+    double lowest = fmax(options->value - options->spread, 0.0), highest = options->value + options->spread;
     return lowest + (highest - lowest) * pow(evenness, options->exponent);
 }
 
 /* Below this, a temperature only tells the highest logit from all others, so ties follow the greedy rule. */
 static const float SMALLEST_TEMPERATURE = 1e-10f;
 
-void apply_temperature(struct candidates *candidates, const pyllm_sampler *sampler, UNUSED pyllm_sampling *sampling) {
+TEAMED void apply_temperature(struct candidates *candidates, const pyllm_sampler *sampler,
+                              UNUSED pyllm_sampling *sampling) {
     const pyllm_temperature_options *options = &sampler->temperature;
-    float temperature = fmin(options->spread > 0 ? dynamic_temperature(candidates, options) : options->value, FLT_MAX);
+    float temperature =
+        fmin(options->spread > 0 ? dynamic_temperature(candidates, options) : options->value, (double)FLT_MAX);
     if (temperature < SMALLEST_TEMPERATURE) {
         keep_best(candidates, 1);
     } else if (temperature != 1) {
         float *logits = editable_logits(candidates);
-        for (int32_t index = 0; index < candidates->count; index++)
-            logits[index] /= temperature;
+        TOGETHER(index, candidates->count) { logits[index] /= temperature; }
     }
 }

@@ -5,10 +5,11 @@
 
 typedef void sampler_function(struct candidates *candidates, const pyllm_sampler *sampler, pyllm_sampling *sampling);
 
-sampler_function apply_bias, apply_penalties, apply_dry;
-sampler_function apply_mask, apply_top_n_sigma, apply_top_k, apply_typical, apply_top_p, apply_min_p, apply_xtc;
-sampler_function apply_temperature;
-sampler_function choose_greedily, choose_at_random, choose_by_mirostat, choose_by_mirostat_2, choose_by_adaptive_p;
+TEAMED sampler_function apply_bias, apply_penalties, apply_dry;
+TEAMED sampler_function apply_mask, apply_top_n_sigma, apply_top_k, apply_typical, apply_top_p, apply_min_p, apply_xtc;
+TEAMED sampler_function apply_temperature;
+TEAMED sampler_function choose_greedily, choose_at_random, choose_by_mirostat, choose_by_mirostat_2,
+    choose_by_adaptive_p;
 
 /* The 64-bit finaliser of SplitMix (Steele, Lea and Flood, 2014), with Stafford's constants. */
 INLINE uint64_t mix(uint64_t bits) {

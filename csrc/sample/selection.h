@@ -1,10 +1,10 @@
-/* The passes over a whole vocabulary, which each host backend supplies. The samplers are written once, on top of them.
+/* The passes over a whole vocabulary, which each backend supplies. The samplers are written once, on top of them.
  *
  * A token's weight is its probability relative to the best token's, in fixed point. Sums of weights are so exact in any
  * order, and a backend that sorts agrees to the bit with one that does not. */
 #pragma once
 
-#include "base/common.h"
+#include "sample/team.h"
 
 enum { WEIGHT_BITS = 40, MAX_VOCABULARY = 1 << (62 - WEIGHT_BITS) };
 
@@ -21,6 +21,7 @@ enum { WEIGHT_BITS = 40, MAX_VOCABULARY = 1 << (62 - WEIGHT_BITS) };
 /* Weights are kept as floats, of which only the whole part counts. */
 INLINE int64_t amount_of(float weight) { return (int64_t)weight; }
 
+#ifdef TEAM_IS_ONE_THREAD
 /* An entry is better than another if its key is higher, or equal with a lower index. A key of minus infinity marks one
  * that is absent. The selections write ascending indices, and return how many. */
 struct selection {
@@ -34,3 +35,4 @@ struct selection {
     int32_t (*best)(const float *keys, const float *weights, int32_t count, int64_t wanted, int32_t *indices,
                     int32_t *spare);
 };
+#endif

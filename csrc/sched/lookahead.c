@@ -37,7 +37,7 @@ static void add_stage(struct lines *lines, const struct stage *stage) {
 
 static struct lines following_lines(const pyllm_plan *plan, int number, const void **list) {
     struct lines lines = {list, 0};
-    while (++number < plan->stage_count) {
+    while (++number < plan->stage_count && runs_on_host(&plan->stages[number])) {
         add_stage(&lines, &plan->stages[number]);
         if (!plan->stages[number].kernels[0].compute_row)
             break;
@@ -56,7 +56,7 @@ pyllm_status plan_assign_lookahead(pyllm_plan *plan) {
     struct stage *first = NULL, *latest = NULL;
     for (int number = 0; number < plan->stage_count; number++) {
         struct stage *stage = &plan->stages[number];
-        if (stage->kernels[0].compute_row)
+        if (!runs_on_host(stage) || stage->kernels[0].compute_row)
             continue;
         PLAN_ALLOCATE(plan, stage->descriptions, following_lines(plan, number, NULL).count);
         stage->description_count = following_lines(plan, number, stage->descriptions).count;

@@ -1,29 +1,62 @@
-/* Copies what a plan needs of a graph, and adds the copies and roundings that its kernels expect. */
+/* Copies what a plan needs of a graph, and adds the transfers, copies and roundings that its kernels expect. */
+#include <stdlib.h>
+
 #include "base/status.h"
-#include "graph/ops.h"
 #include "sched/plan.h"
 
 /* What became of a tensor of the source graph. Each form is made once, for all who read it. */
 struct forms {
-    bool needed;
-    pyllm_tensor *same, *dense, *rounded[PYLLM_A8_256 - PYLLM_A8_32 + 1];
+    bool needed, is_observed;
+    /* What the next transfer starts from. If each GPU gets a tensor from the one before, none waits for any but its
+     * neighbours, and consecutive steps can overlap. */
+    pyllm_tensor *latest;
+    struct local_forms {
+        pyllm_tensor *same, *dense, *rounded[PYLLM_A8_256 - PYLLM_A8_32 + 1];
+    } on[PYLLM_MAX_DEVICES];
 };
 
-static pyllm_status copy_of(pyllm_tensor *tensor, pyllm_tensor **copy) {
-    return pyllm_apply(PYLLM_OP_COPY, &tensor, 1, NULL, copy);
+struct lowering {
+    pyllm_plan *plan;
+    struct forms *forms; /* for each tensor of the source graph */
+};
+
+static pyllm_status same_form(struct lowering *lowering, const pyllm_tensor *tensor, int device,
+                              pyllm_tensor **result) {
+    struct forms *forms = &lowering->forms[tensor->index];
+    if ((*result = forms->on[device].same))
+        return PYLLM_OK;
+    pyllm_tensor node = *tensor;
+    if (tensor->op == PYLLM_OP_VIEW) {
+        TRY(same_form(lowering, tensor->inputs[0], device, &node.inputs[0]));
+    } else if (tensor->op == PYLLM_OP_WEIGHT) {
+        REQUIRE(node.weight->data || !lowering->plan->backend, "plan: a weight of %s has no data",
+                describe(&node.layout).text);
+        node.storage.data = (char *)node.weight->data;
+    } else {
+        pyllm_tensor *on_host = forms->on[PYLLM_CPU].same;
+        node = (pyllm_tensor){.op = PYLLM_OP_TRANSFER, .inputs = {on_host ?: forms->latest}, .layout = tensor->layout};
+        set_dense_strides(&node);
+    }
+    node.device = device;
+    TRY(graph_append(lowering->plan->graph, &node, result));
+    forms->latest = forms->on[device].same = *result;
+    return PYLLM_OK;
 }
 
-static pyllm_status dense_form(struct forms *forms, pyllm_type type, pyllm_tensor **result) {
+static pyllm_status derive(pyllm_op op, pyllm_tensor *input, pyllm_type type, pyllm_tensor **result) {
+    input->graph->device = input->device;
+    return graph_apply((pyllm_tensor){.op = op, .inputs = {input}, .layout.type = type}, result);
+}
+
+static pyllm_status dense_form(struct local_forms *forms, pyllm_type type, pyllm_tensor **result) {
     if (is_dense(forms->same))
         forms->dense = forms->same;
     else if (!forms->dense)
-        TRY(copy_of(forms->same, &forms->dense));
+        TRY(derive(PYLLM_OP_COPY, forms->same, type, &forms->dense));
 
     pyllm_tensor **form = type >= PYLLM_A8_32 ? &forms->rounded[type - PYLLM_A8_32] : &forms->dense;
-    if (!*form) {
-        pyllm_tensor round = {.op = PYLLM_OP_ROUND, .inputs = {forms->dense}, .layout.type = type};
-        TRY(graph_apply(round, form));
-    }
+    if (!*form)
+        TRY(derive(PYLLM_OP_ROUND, forms->dense, type, form));
     *result = *form;
     return PYLLM_OK;
 }
@@ -31,37 +64,49 @@ static pyllm_status dense_form(struct forms *forms, pyllm_type type, pyllm_tenso
 /* Any op but a product or a look-up reads a weight as an array of floats. */
 static pyllm_status check_plain(const pyllm_tensor *tensor, const char *reader) {
     TRY(check_shape(reader, tensor->layout.rank, tensor->layout.shape, MAX_ROW_ELEMENTS));
-    if (tensor->op == PYLLM_OP_WEIGHT)
-        REQUIRE(!tensor->weight->panel_height && (uintptr_t)tensor->weight->data % sizeof(float) == 0,
-                "%s: cannot read a packed or misaligned weight of %s", reader, describe(&tensor->layout).text);
+    const pyllm_tensor *root = root_of(tensor);
+    if (root->op == PYLLM_OP_WEIGHT)
+        REQUIRE(!root->weight->panel_height && !root->weight->device &&
+                    (uintptr_t)root->weight->data % sizeof(float) == 0,
+                "%s: cannot read a packed or misaligned weight of %s", reader, describe(&root->layout).text);
     return PYLLM_OK;
 }
 
-static pyllm_status lower_tensor(pyllm_plan *plan, const pyllm_tensor *tensor, struct forms *forms) {
-    const struct op_definition *definition = &op_table[tensor->op];
-    pyllm_tensor node = *tensor;
-    EACH_INPUT(index, tensor) {
-        const pyllm_tensor *input = tensor->inputs[index];
-        if (!is_matrix_input(tensor, index))
-            TRY(check_plain(input, definition->name));
-        bool is_multiplied = is_matrix_input(tensor, 0) && definition->kind == OP_WIDE && index == 1;
-        pyllm_type type = is_multiplied ? activation_type(tensor->inputs[0]->layout.type) : input->layout.type;
-        node.inputs[index] = forms[input->index].same;
-        if (!definition->any_strides)
-            TRY(dense_form(&forms[input->index], type, &node.inputs[index]));
-    }
-    if (node.op == PYLLM_OP_WEIGHT) {
-        REQUIRE(node.weight->data, "plan: a weight of %s has no data", describe(&node.layout).text);
-        node.storage.data = (char *)node.weight->data;
-    }
+static pyllm_status lower_input(struct lowering *lowering, const pyllm_tensor *node, int index, pyllm_tensor **result) {
+    const struct op_definition *definition = &op_table[node->op];
+    const pyllm_tensor *input = node->inputs[index];
+    if (is_matrix_input(node, index))
+        REQUIRE(input->weight->device == node->device, "%s: a weight of %s is on device %d, and the op on device %d",
+                definition->name, describe(&input->layout).text, input->weight->device, node->device);
+    else
+        TRY(check_plain(input, definition->name));
+    TRY(same_form(lowering, input, node->device, result));
+    if (definition->any_strides)
+        return PYLLM_OK;
+    bool is_multiplied = is_matrix_input(node, 0) && definition->kind == OP_WIDE && index == 1;
+    pyllm_type type = is_multiplied ? activation_type(node->inputs[0]->layout.type) : input->layout.type;
+    return dense_form(&lowering->forms[input->index].on[node->device], type, result);
+}
+
+static pyllm_status lower_tensor(struct lowering *lowering, const pyllm_tensor *tensor) {
+    pyllm_plan *plan = lowering->plan;
+    struct forms *forms = &lowering->forms[tensor->index];
+    pyllm_tensor node = *tensor, *on_host;
+    EACH_INPUT(index, tensor) { TRY(lower_input(lowering, tensor, index, &node.inputs[index])); }
     if (node.op == PYLLM_OP_POSITIONS)
         node.storage = (struct storage){(char *)plan->positions, .row_stride = sizeof *plan->positions};
-    TRY(graph_append(plan->graph, &node, &forms[tensor->index].same));
+    TRY(graph_append(plan->graph, &node, &forms->latest));
+    forms->on[node.device].same = forms->latest;
     if (node.op == PYLLM_OP_INPUT)
-        plan->inputs[node.input_number] = forms[tensor->index].same;
+        plan->inputs[node.input_number] = forms->latest;
     if (node.op == PYLLM_OP_SAMPLE) {
         REQUIRE(!plan->sampled, "plan: a row has one chain of samplers, so a plan can sample only once");
-        plan->sampled = forms[tensor->index].same;
+        plan->sampled = forms->latest;
+    }
+    /* A callback may change what it is shown, so whoever reads that gets it back from the host. */
+    if (forms->is_observed && node.device != PYLLM_CPU && node.op != PYLLM_OP_CACHE_WRITE) {
+        TRY(same_form(lowering, tensor, PYLLM_CPU, &on_host));
+        forms->on[node.device].same = NULL;
     }
     return PYLLM_OK;
 }
@@ -76,18 +121,46 @@ static pyllm_status mark_needed(const pyllm_graph *source, pyllm_tensor *const *
 }
 
 /* An output is computed straight into the caller's buffer, unless nothing computes it or it has a buffer already. */
-static pyllm_status lower_output(pyllm_plan *plan, int number, pyllm_tensor *tensor) {
-    bool needs_copy = op_table[tensor->op].kind == OP_PASSIVE;
+static pyllm_status lower_output(struct lowering *lowering, int number, const pyllm_tensor *source) {
+    pyllm_tensor **outputs = lowering->plan->outputs;
+    TRY(check_plain(source, "plan"));
+    TRY(same_form(lowering, source, PYLLM_CPU, &outputs[number]));
+    bool needs_copy = op_table[outputs[number]->op].kind == OP_PASSIVE;
     for (int earlier = 0; earlier < number; earlier++)
-        needs_copy |= plan->outputs[earlier] == tensor;
-    plan->outputs[number] = tensor;
-    TRY(check_plain(tensor, "plan"));
-    return needs_copy ? copy_of(tensor, &plan->outputs[number]) : PYLLM_OK;
+        needs_copy |= outputs[earlier] == outputs[number];
+    return needs_copy ? derive(PYLLM_OP_COPY, outputs[number], source->layout.type, &outputs[number]) : PYLLM_OK;
+}
+
+static pyllm_status lower(struct lowering *lowering, const pyllm_graph *source, const pyllm_plan_options *options) {
+    pyllm_plan *plan = lowering->plan;
+    struct forms *forms = lowering->forms;
+    TRY(mark_needed(source, options->outputs, options->output_count, forms));
+    TRY(mark_needed(source, options->observed, options->observed_count, forms));
+    for (int number = 0; number < plan->observed_count; number++) {
+        const pyllm_tensor *tensor = options->observed[number];
+        REQUIRE(op_table[tensor->op].kind != OP_PASSIVE, "plan: nothing computes this %s; observe a copy of it",
+                op_table[tensor->op].name);
+        forms[tensor->index].is_observed = true;
+    }
+    for (int index = source->count - 1; index >= 0; index--) {
+        const pyllm_tensor *tensor = source->tensors[index];
+        forms[index].needed |= op_table[tensor->op].claim_memory != NULL;
+        EACH_INPUT(number, tensor) { forms[tensor->inputs[number]->index].needed |= forms[index].needed; }
+    }
+    for (int index = 0; index < source->count; index++) {
+        pyllm_op op = source->tensors[index]->op;
+        if (forms[index].needed && op != PYLLM_OP_VIEW &&
+            op != PYLLM_OP_WEIGHT) /* those are made where they are read */
+            TRY(lower_tensor(lowering, source->tensors[index]));
+    }
+    for (int number = 0; number < plan->output_count; number++)
+        TRY(lower_output(lowering, number, options->outputs[number]));
+    for (int number = 0; number < plan->observed_count; number++)
+        TRY(same_form(lowering, options->observed[number], PYLLM_CPU, &plan->observed[number]));
+    return PYLLM_OK;
 }
 
 pyllm_status plan_lower(pyllm_plan *plan, const pyllm_graph *source, const pyllm_plan_options *options) {
-    struct forms *forms;
-    PLAN_ALLOCATE(plan, forms, source->count);
     PLAN_ALLOCATE(plan, plan->inputs, plan->input_count = source->input_count);
     PLAN_ALLOCATE(plan, plan->outputs, plan->output_count = options->output_count);
     PLAN_ALLOCATE(plan, plan->observed, plan->observed_count = options->observed_count);
@@ -95,27 +168,15 @@ pyllm_status plan_lower(pyllm_plan *plan, const pyllm_graph *source, const pyllm
     plan->graph->memory = source->memory;
     plan->graph->source_memory = source->source_memory;
 
-    TRY(mark_needed(source, options->outputs, options->output_count, forms));
-    TRY(mark_needed(source, options->observed, options->observed_count, forms));
-    for (int index = source->count - 1; index >= 0; index--) {
-        const pyllm_tensor *tensor = source->tensors[index];
-        forms[index].needed |= op_table[tensor->op].claim_memory != NULL;
-        EACH_INPUT(number, tensor) { forms[tensor->inputs[number]->index].needed |= forms[index].needed; }
-    }
-    for (int index = 0; index < source->count; index++)
-        if (forms[index].needed)
-            TRY(lower_tensor(plan, source->tensors[index], forms));
-    for (int number = 0; number < plan->output_count; number++)
-        TRY(lower_output(plan, number, forms[options->outputs[number]->index].same));
+    struct lowering lowering = {plan, calloc(source->count + 1, sizeof(struct forms))};
+    pyllm_status status = lowering.forms ? lower(&lowering, source, options) : FAIL_NO_MEMORY("a plan");
+    free(lowering.forms);
+    TRY(status);
 
     PLAN_ALLOCATE(plan, plan->notes, plan->graph->count);
     for (int number = 0; number < plan->output_count; number++)
         plan->notes[plan->outputs[number]->index].is_output = true;
-    for (int number = 0; number < plan->observed_count; number++) {
-        pyllm_tensor *tensor = plan->observed[number] = forms[options->observed[number]->index].same;
-        REQUIRE(op_table[tensor->op].kind != OP_PASSIVE, "plan: nothing computes this %s; observe a copy of it",
-                op_table[tensor->op].name);
-        plan->notes[tensor->index].is_observed = true;
-    }
+    for (int number = 0; number < plan->observed_count; number++)
+        plan->notes[plan->observed[number]->index].is_observed = true;
     return PYLLM_OK;
 }

@@ -1,6 +1,7 @@
 #include "sched/plan.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/status.h"
 
@@ -15,12 +16,15 @@ static pyllm_status build(pyllm_plan *plan, const pyllm_graph *graph, const pyll
     plan->step.sequence_of = plan->sequence_of;
     TRY(plan_lower(plan, graph, options));
     TRY(plan_assign_stages(plan, !options->unfused));
+    TRY(plan_assign_buffers(plan));
+    if (!plan->backend)
+        return PYLLM_OK;
     TRY(plan_assign_lookahead(plan));
-    return plan_assign_buffers(plan);
+    return plan_set_up_gpus(plan);
 }
 
-pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend *backend, const pyllm_plan_options *options,
-                               pyllm_plan **result) {
+static pyllm_status create(const pyllm_graph *graph, pyllm_backend *backend, const pyllm_plan_options *options,
+                           pyllm_plan **result) {
     REQUIRE(options->max_tokens >= 1 && options->max_tokens <= MAX_BATCH_TOKENS,
             "plan: a batch holds from 1 to %d tokens, not %d", MAX_BATCH_TOKENS, options->max_tokens);
     REQUIRE(options->output_count >= 0 && options->observed_count >= 0 && options->max_outputs >= 0,
@@ -39,14 +43,41 @@ pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend *backend,
     return status;
 }
 
+pyllm_status pyllm_plan_create(const pyllm_graph *graph, pyllm_backend *backend, const pyllm_plan_options *options,
+                               pyllm_plan **plan) {
+    REQUIRE(backend, "plan: it needs a backend");
+    return create(graph, backend, options, plan);
+}
+
+pyllm_status pyllm_plan_measure(const pyllm_graph *graph, const pyllm_plan_options *options,
+                                size_t bytes[PYLLM_MAX_DEVICES]) {
+    pyllm_plan *plan;
+    TRY(create(graph, NULL, options, &plan));
+    memcpy(bytes, plan->buffer_bytes, sizeof plan->buffer_bytes);
+    pyllm_plan_free(plan);
+    return PYLLM_OK;
+}
+
 void pyllm_plan_free(pyllm_plan *plan) {
     if (!plan)
         return;
-    region_free(plan->buffers, plan->buffer_bytes);
+    EACH_GPU(device) {
+        if (plan->programs[device])
+            gpu->discard(plan->programs[device]);
+        if (plan->buffers[device])
+            gpu->release(queue_of(plan, device), plan->buffers[device]);
+    }
+    region_free(plan->buffers[PYLLM_CPU], plan->buffer_bytes[PYLLM_CPU]);
     pyllm_graph_free(plan->graph);
     arena_free(&plan->arena);
     free(plan);
 }
 
+int pyllm_plan_split_count(const pyllm_plan *plan) { return plan->split_count; }
 int pyllm_plan_stage_count(const pyllm_plan *plan) { return plan->stage_count; }
-size_t pyllm_plan_buffer_bytes(const pyllm_plan *plan) { return plan->buffer_bytes; }
+
+size_t pyllm_plan_buffer_bytes(const pyllm_plan *plan) {
+    size_t bytes = 0;
+    EACH_DEVICE(device) { bytes += plan->buffer_bytes[device]; }
+    return bytes;
+}

@@ -2,7 +2,7 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "graph/ops.h"
-#include "sample/chain.h"
+#include "sample/host.h"
 #include "sched/plan.h"
 
 static const double SECONDS_BETWEEN_POLLS = 0.1;
@@ -27,6 +27,8 @@ static pyllm_status check_batch(const pyllm_plan *plan, const pyllm_batch *batch
     for (int index = 0; index < batch->sequence_count; index++) {
         REQUIRE(batch->sequences[index]->cache == batch->sequences[0]->cache,
                 "batch: the sequences belong to different caches");
+        const struct queues *queues = batch->sequences[index]->cache->queues;
+        REQUIRE(!queues || queues == &plan->backend->queues, "batch: the cache was made for another backend");
         TRY(check_sequence(plan->graph, batch->sequences[index]));
         REQUIRE(batch->token_counts[index] >= 1, "batch: a sequence has no tokens");
         tokens += batch->token_counts[index];
@@ -101,16 +103,38 @@ static pyllm_status show_observed(pyllm_plan *plan, int stage, const pyllm_hooks
     return PYLLM_OK;
 }
 
+/* A GPU is given as many stages at once as it can replay together. */
+static int end_of_run(const pyllm_plan *plan, int first, int sampling_stage) {
+    const struct stage *stages = plan->stages;
+    int end = first + 1;
+    if (stages[first].device == PYLLM_CPU || stages[first].kind == OP_TRANSFER || first == sampling_stage)
+        return end;
+    while (end < plan->stage_count && end != sampling_stage && stages[end].device == stages[first].device &&
+           stages[end].kind != OP_TRANSFER)
+        end++;
+    return end;
+}
+
+static pyllm_status run_stages(pyllm_plan *plan, int first, int end) {
+    const struct stage *stage = &plan->stages[first];
+    if (stage->kind == OP_TRANSFER)
+        return run_transfers(plan, stage);
+    if (stage->device != PYLLM_CPU)
+        return gpu->run(plan->programs[stage->device], first, end, &plan->step);
+    plan->backend->interface->run(plan->backend, stage, &plan->step);
+    const pyllm_tensor *failed = plan->step.bad_index;
+    REQUIRE(!failed, "%s", pyllm_describe_bad_index(failed).text);
+    return PYLLM_OK;
+}
+
 static pyllm_status compute(pyllm_plan *plan, const pyllm_hooks *hooks) {
     double last_poll = monotonic_seconds();
-    int sampling_stage = plan->sampled && hooks->before_sampling ? plan->notes[plan->sampled->index].stage : -1;
-    for (int stage = 0; stage < plan->stage_count; stage++) {
-        if (stage == sampling_stage && !hooks->before_sampling(hooks->user))
+    int sampling_stage = plan->sampled ? plan->notes[plan->sampled->index].stage : -1;
+    TRY(begin_on_gpus(plan));
+    for (int stage = 0, end; stage < plan->stage_count; stage = end) {
+        if (stage == sampling_stage && hooks->before_sampling && !hooks->before_sampling(hooks->user))
             return FAIL(PYLLM_CANCELLED, "the step was stopped before sampling");
-        plan->backend->interface->run(plan->backend, &plan->stages[stage], &plan->step);
-        const pyllm_tensor *failed = plan->step.bad_index;
-        REQUIRE(!failed, "%s: an index is outside a weight of %s", op_table[failed->op].name,
-                describe(&failed->inputs[0]->layout).text);
+        TRY(run_stages(plan, stage, end = end_of_run(plan, stage, sampling_stage)));
         if (hooks->on_eval)
             TRY(show_observed(plan, stage, hooks));
         if (hooks->keep_going && monotonic_seconds() - last_poll > SECONDS_BETWEEN_POLLS) {
@@ -128,6 +152,8 @@ pyllm_status pyllm_plan_run(pyllm_plan *plan, const pyllm_batch *batch, const py
     pyllm_status status = prepare_step(plan, batch);
     if (status == PYLLM_OK)
         status = compute(plan, hooks ? hooks : &(pyllm_hooks){0});
+    if (status != PYLLM_OK || !batch->more_follows || batch->output_row_count)
+        status = finish_on_gpus(plan, status);
     for (int index = 0; index < batch->sequence_count; index++)
         sequence_commit(batch->sequences[index], status == PYLLM_OK ? batch->token_counts[index] : 0);
     return status;

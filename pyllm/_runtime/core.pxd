@@ -126,6 +126,7 @@ cdef extern from "pyllm.h" nogil:
         const void **inputs
         void **outputs
         pyllm_sampling **samplings
+        bool more_follows
 
     ctypedef struct pyllm_hooks:
         bool (*on_eval)(void *user, int index, void *data, int64_t rows) noexcept nogil
@@ -136,8 +137,9 @@ cdef extern from "pyllm.h" nogil:
     const char *pyllm_last_error()
     const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *)
 
-    pyllm_status pyllm_cache_create(const pyllm_graph *, pyllm_type, size_t max_bytes, pyllm_cache **)
+    pyllm_status pyllm_cache_create(const pyllm_graph *, pyllm_backend *, pyllm_type, size_t max_bytes, pyllm_cache **)
     void pyllm_cache_free(pyllm_cache *)
+    void pyllm_cache_trim(pyllm_cache *)
     size_t pyllm_cache_used_bytes(const pyllm_cache *)
     bool pyllm_cache_forgets(const pyllm_cache *)
     size_t pyllm_cache_bytes_for(const pyllm_cache *, int32_t length)
@@ -153,6 +155,7 @@ cdef extern from "pyllm.h" nogil:
 
     pyllm_status pyllm_plan_create(const pyllm_graph *, pyllm_backend *, const pyllm_plan_options *, pyllm_plan **)
     void pyllm_plan_free(pyllm_plan *)
+    int pyllm_plan_split_count(const pyllm_plan *)
     int pyllm_plan_stage_count(const pyllm_plan *)
     size_t pyllm_plan_buffer_bytes(const pyllm_plan *)
     pyllm_status pyllm_plan_run(pyllm_plan *, const pyllm_batch *, const pyllm_hooks *)

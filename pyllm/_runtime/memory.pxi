@@ -1,9 +1,17 @@
 @cython.final
+@cython.no_gc  # The collector must not take the backend away first.
 cdef class Cache:
     cdef pyllm_cache *pointer
+    cdef object backend
 
-    def __cinit__(self, graph, int type, size_t max_bytes):
-        check(pyllm_cache_create(<pyllm_graph *>unwrap(graph, "pyllm_graph"), <pyllm_type>type, max_bytes, &self.pointer))
+    def __cinit__(self, graph, int type, size_t max_bytes, backend=None):
+        cdef pyllm_backend *queues = NULL
+        self.backend = backend
+        if backend is not None:
+            queues = <pyllm_backend *>unwrap(backend, "pyllm_backend")
+        check(pyllm_cache_create(
+            <pyllm_graph *>unwrap(graph, "pyllm_graph"), queues, <pyllm_type>type, max_bytes, &self.pointer
+        ))
 
     def __dealloc__(self):
         pyllm_cache_free(self.pointer)
@@ -15,6 +23,9 @@ cdef class Cache:
     @property
     def forgets(self):
         return pyllm_cache_forgets(self.pointer)
+
+    def trim(self):
+        pyllm_cache_trim(self.pointer)
 
     def bytes_for(self, int32_t length):
         return pyllm_cache_bytes_for(self.pointer, length)

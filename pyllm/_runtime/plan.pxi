@@ -127,6 +127,10 @@ cdef class Plan:
         pyllm_plan_free(self.pointer)
 
     @property
+    def split_count(self):
+        return pyllm_plan_split_count(self.pointer)
+
+    @property
     def stage_count(self):
         return pyllm_plan_stage_count(self.pointer)
 
@@ -134,7 +138,9 @@ cdef class Plan:
     def buffer_bytes(self):
         return pyllm_plan_buffer_bytes(self.pointer)
 
-    def run(self, sequences, token_counts, inputs, output_rows=(), on_eval=None, outputs=None, samplings=()):
+    def run(
+        self, sequences, token_counts, inputs, output_rows=(), on_eval=None, outputs=None, samplings=(), more_follows=False
+    ):
         # These copies keep everything alive while the GIL is released.
         cdef tuple members = tuple(sequences), sources = tuple(inputs), jobs = tuple(samplings)
         cdef Integers counts = Integers(token_counts), rows = Integers(output_rows)
@@ -174,6 +180,7 @@ cdef class Plan:
             <const void **>input_pointers,
             output_pointers,
             <pyllm_sampling **>sampling_pointers,
+            more_follows,
         )
         self.run_batch(&batch, on_eval, jobs)
         return results

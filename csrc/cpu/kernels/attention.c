@@ -2,6 +2,8 @@
  *
  * A query is attended over each span of SPAN positions on its own, and the spans are merged in order. Spans start at
  * absolute positions, so the bits are the same in a prompt, in decoding, and with the spans on different threads. */
+#include <stdatomic.h>
+
 #include "cpu/kernels/attention_span.h"
 
 enum {

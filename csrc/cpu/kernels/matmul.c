@@ -101,7 +101,7 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED in
     work->rows = (struct product_row *)(work->batches + most_batches(weight, vectors));
     int64_t *ends = (int64_t *)(work->rows + vectors);
     if (!sort_rows(node, step, work->rows, ends)) {
-        step->bad_index = node;
+        report_bad_index(step, node);
         return 0;
     }
 

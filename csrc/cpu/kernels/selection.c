@@ -2,7 +2,7 @@
 #include <float.h>
 
 #include "cpu/kernels/kernels.h"
-#include "sample/chain.h"
+#include "sample/host.h"
 
 enum { BLOCK = 64, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
 

@@ -1,0 +1,110 @@
+#include "cuda/devices.hpp"
+
+#include <algorithm>
+#include <cstdio>
+
+static std::string version_name(int version) {
+    return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+int count_gpus() {
+    int driver = 0, count = 0;
+    check(cudaDriverGetVersion(&driver), "find the driver");
+    if (driver == 0)
+        throw Failure{PYLLM_DEVICE_ERROR, "no NVIDIA driver is installed"};
+    cudaError_t error = cudaGetDeviceCount(&count);
+    tolerate(error);
+    if (error == cudaErrorInsufficientDriver)
+        throw Failure{PYLLM_DEVICE_ERROR, "the NVIDIA driver is for CUDA " + version_name(driver) +
+                                              ", and pyllm was built with " + version_name(CUDART_VERSION)};
+    if (error == cudaErrorNoDevice || (error == cudaSuccess && count == 0))
+        throw Failure{PYLLM_DEVICE_ERROR, "the NVIDIA driver finds no GPU, or CUDA_VISIBLE_DEVICES hides them all"};
+    check(error, "count the GPUs");
+    return count;
+}
+
+pyllm_gpu_description describe_gpu(int device) {
+    pyllm_gpu_description description = {};
+    cudaDeviceProp properties;
+    check(cudaGetDeviceProperties(&properties, device - 1), "describe a GPU");
+    snprintf(description.name, sizeof description.name, "%s", properties.name);
+    description.major = properties.major;
+    description.minor = properties.minor;
+    std::string which = "cuda:" + std::to_string(device - 1) + " (" + properties.name + ") has compute capability " +
+                        std::to_string(properties.major) + "." + std::to_string(properties.minor);
+    if (properties.major < 8)
+        throw Failure{PYLLM_DEVICE_ERROR, which + ", and pyllm needs 8.0 or later"};
+    check(cudaSetDevice(device - 1), "select a GPU");
+    if (cudaError_t error = try_loading_kernels(); error != cudaSuccess) {
+        tolerate(error);
+        throw Failure{PYLLM_DEVICE_ERROR, which + ", and cannot load pyllm's kernels: " + cudaGetErrorString(error) +
+                                              "; PYLLM_CUDA_ARCHITECTURES says what they are built for"};
+    }
+    check(cudaDriverGetVersion(&description.driver_version), "find the driver");
+    check(cudaMemGetInfo(&description.free_bytes, &description.total_bytes), "measure free memory");
+    return description;
+}
+
+// The best rate of a few runs of `work`, which returns its size.
+template <typename Work> static double best_rate(queue &owner, Work work) {
+    Event start, stop;
+    for (Event *event : {&start, &stop})
+        check(cudaEventCreateWithFlags(&event->handle, cudaEventDefault), "create an event");
+    double best = 0;
+    for (int run = 0; run < 4; run++) {
+        check(cudaEventRecord(start, owner.target().stream), "record an event");
+        double size = work();
+        check(cudaEventRecord(stop, owner.target().stream), "record an event");
+        owner.finish();
+        float milliseconds;
+        check(cudaEventElapsedTime(&milliseconds, start, stop), "time its work");
+        best = std::max(best, size / milliseconds * 1000);
+    }
+    return best;
+}
+
+void measure_ceilings(int device, double &bytes_per_second, double &operations_per_second) {
+    // Far more than any level 2 cache holds.
+    size_t bytes = smaller(describe_gpu(device).free_bytes / 8, 1 << 30) / 256 * 256;
+    queue owner(device);
+    char *memory = owner.allocate(2 * bytes, "measuring it", "free some");
+    check(cudaMemsetAsync(memory, 1, bytes, owner.target().stream), "clear memory");
+    bytes_per_second = best_rate(owner, [&] { return owner.copy(memory + bytes, owner, memory, bytes), 2.0 * bytes; });
+    operations_per_second =
+        best_rate(owner, [&] { return launch_multiplications(owner.target(), reinterpret_cast<float *>(memory)); });
+}
+
+// The rows go up a piece at a time, so that the host fills one while the GPU rearranges another.
+static void fill_weight(queue &owner, const pyllm_weight &weight, const char *data, char *packed) {
+    constexpr int64_t PIECE_BYTES = 16 << 20;
+    const Matrices matrices = matrices_of(&weight);
+    size_t row_size = pyllm_row_bytes(matrices.type, weight.columns);
+    // Matrices of whole strips lie end to end as one tall one would.
+    bool are_joined = is_float(matrices.type) || weight.rows % STRIP == 0;
+    int64_t height = weight.rows * (are_joined ? weight.matrices : 1);
+    int64_t piece_rows = smaller(larger(PIECE_BYTES / row_size / STRIP, 1) * STRIP, height);
+    Buffer piece(owner, "loading a weight");
+    char *rows = piece.reserve(piece_rows * row_size);
+    for (int64_t matrix = 0; matrix < (are_joined ? 1 : weight.matrices); matrix++) {
+        for (int64_t first = 0; first < height; first += piece_rows) {
+            int64_t count = smaller(piece_rows, height - first);
+            owner.upload(rows,
+                         {const_cast<char *>(data) + (matrix * height + first) * row_size, count * row_size, 0, 1});
+            launch_packing(owner.target(), matrices.type, rows, count, weight.columns,
+                           packed + matrix * matrices.bytes + gpu_matrix_bytes(matrices.type, first, weight.columns));
+        }
+    }
+    owner.finish();
+}
+
+char *pack_weight(queue &owner, const pyllm_weight &weight, const char *data) {
+    char *packed = owner.allocate(weight.matrices * matrices_of(&weight).bytes, "a weight",
+                                  "lower n_gpu_layers, or use a smaller quantization");
+    try {
+        fill_weight(owner, weight, data, packed);
+    } catch (...) {
+        owner.release(packed);
+        throw;
+    }
+    return packed;
+}
