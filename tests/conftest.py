@@ -9,6 +9,23 @@ from pathlib import Path
 
 import pytest
 
+from pyllm import _graph
+
+# Only a test that asks for a GPU gets one.
+os.environ.setdefault("PYLLM_DEVICE", "cpu")
+if not os.environ.get("PYLLM_TEST_GPU"):
+    os.environ.setdefault("PYLLM_CUDA_LIBRARY", str(Path(_graph.__file__).with_name("libpyllm_cuda_emulated.so")))
+
+
+def pytest_collection_modifyitems(items):
+    """Marks the tests that run kernels on a GPU, and that a real one can run too."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        loops_over_backends = "name" not in parameters and hasattr(item.module, "TUNED")
+        is_portable = item.path.parent.name == "cuda" and item.path.stem in {"test_ops", "test_models"}
+        if parameters.get("name") == "cuda" or loops_over_backends or is_portable:
+            item.add_marker("gpu")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():

@@ -10,19 +10,33 @@ from gguf import GGMLQuantizationType as Type
 from pyllm import _graph as ops
 from pyllm._runtime import Cache, Plan, Sequence
 from tests.core.matrices import Matrix
+from tests.support.devices import GPUS, ON_HARDWARE
 
 INSTRUCTION_SETS = ops.instruction_sets()
+TUNED = ["cuda"] if ON_HARDWARE else [*INSTRUCTION_SETS, "cuda"]
 EPSILON = float(np.finfo(np.float32).eps)
 GUARD_WORDS = 256
 GUARD = 0x7FC5A5A5  # a NaN, so a result that was never written, or that read past an input, is wrong too
 
-each_instruction_set = pytest.mark.parametrize("name", INSTRUCTION_SETS)
-each_backend = pytest.mark.parametrize("name", ["reference", *INSTRUCTION_SETS])
+each_tuned_backend = pytest.mark.parametrize("name", TUNED)
+each_backend = pytest.mark.parametrize("name", ["reference", *TUNED])
+
+_cpu_backend = functools.cache(ops.Backend)
 
 
-@functools.cache
 def get_backend(name, threads=1):
-    return ops.Backend(name, threads)
+    """That for "cuda" is always new, so that the GPU's memory goes with it."""
+    return ops.Backend(None, 1) if name == "cuda" else _cpu_backend(name, threads)
+
+
+def device_of(name):
+    return GPUS[-1] if name == "cuda" else ops.CPU
+
+
+def new_graph(name):
+    graph = ops.Graph()
+    graph.continue_on(device_of(name))
+    return graph
 
 
 def normal(random, *shape):
@@ -51,10 +65,11 @@ class Program:
         cache_type=Type.F32,
         cache_bytes=1 << 30,
     ):
-        backend, self.graph = get_backend(name, threads), ops.Graph()
+        backend = self.backend = get_backend(name, threads)
+        self.graph = new_graph(name)
         self.inputs = [argument for argument in arguments if not isinstance(argument, Matrix)]
         operands = [
-            argument.weight(backend if packed else None)
+            argument.weight(backend if packed or name == "cuda" else None, device_of(name))
             if isinstance(argument, Matrix)
             else self.graph.input((ops.TOKENS, *argument.shape[1:]), integer=argument.dtype == np.int32)
             for argument in arguments
@@ -64,7 +79,7 @@ class Program:
         self.outputs = [results] if self.has_one_output else list(results)
         observed = [self.graph.names[label] for label in observed]
         self.plan = Plan(self.graph, backend, self.outputs, max_tokens or len(self.inputs[0]), observed, fuse)
-        self.cache = Cache(self.graph, cache_type, cache_bytes)
+        self.cache = Cache(self.graph, cache_type, cache_bytes, backend)
 
     def new_sequence(self):
         return Sequence(self.cache)

@@ -7,7 +7,7 @@ import pytest
 from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
 
-from pyllm._graph import Weight
+from pyllm._graph import CPU, Weight
 
 # Where a block has its 16-bit floats. All of its other bits are codes and integer scales.
 HALF_OFFSETS = {
@@ -49,9 +49,10 @@ class Matrix:
     def values(self):
         return quants.dequantize(self.data, self.kind)
 
-    def weight(self, backend=None):
+    def weight(self, backend=None, device=CPU):
         """Packed for `backend`, or else borrowed."""
         weight = Weight(self.kind, self.shape)
+        weight.place(device)
         if backend:
             weight.pack(backend, self.data)
         else:

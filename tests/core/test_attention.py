@@ -9,12 +9,12 @@ from gguf import GGMLQuantizationType as Type
 from pyllm import _graph as ops
 from tests.core.harness import (
     EPSILON,
-    INSTRUCTION_SETS,
+    TUNED,
     Program,
     assert_same_bits,
     assert_within,
     each_backend,
-    each_instruction_set,
+    each_tuned_backend,
     evaluate,
     normal,
 )
@@ -38,7 +38,7 @@ def check(kind, arrays, counts=None, window=0):
     function = attend(window, scale=arrays[0].shape[-1] ** -0.5)
     expected = evaluate("reference", function, *arrays, counts=counts, cache_type=kind)
     assert np.isfinite(expected).all()
-    for name in INSTRUCTION_SETS:
+    for name in TUNED:
         program = Program(name, function, *arrays, cache_type=kind)
         actual = program.run(counts)
         assert_within(actual, expected, 4 * EPSILON * np.abs(arrays[2]).max(), name)
@@ -120,7 +120,7 @@ def test_a_nan_reaches_only_the_tokens_that_see_it(name, kind, poisoned):
     assert_within(program.run(), expected, 0, "as a prompt")
 
 
-@each_instruction_set
+@each_tuned_backend
 @pytest.mark.parametrize(("group", "window"), [(1, 0), (3, 0), (5, 100), (2, 300)])
 def test_chunks_and_threads_give_the_same_bits(name, kind, group, window):
     # One key head leaves threads idle, unless they share out the positions.
@@ -131,7 +131,7 @@ def test_chunks_and_threads_give_the_same_bits(name, kind, group, window):
         assert_same_bits(program.run_in_chunks(sizes), expected, threads)
 
 
-@each_instruction_set
+@each_tuned_backend
 @pytest.mark.parametrize("threads", [1, 2, 3, 7])
 def test_neighbours_of_other_lengths_change_no_bits(name, kind, threads):
     lengths, counts = [520, 0, 255, 63], [1, 3, 2, 5]

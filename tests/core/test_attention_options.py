@@ -15,12 +15,12 @@ from pyllm.errors import ArgumentError
 from tests.core.definitions import Memory, define
 from tests.core.harness import (
     EPSILON,
-    INSTRUCTION_SETS,
+    TUNED,
     Program,
     assert_same_bits,
     assert_within,
     each_backend,
-    each_instruction_set,
+    each_tuned_backend,
     evaluate,
     normal,
 )
@@ -118,7 +118,7 @@ def test_layers_follow_numpy_whatever_the_chunks_and_threads(layer):
     (expected,) = define(layer, *layer.arrays())
     for kind in Type.F16, Type.F32:
         assert_close(layer.program("reference", cache_type=kind).run_in_chunks(layer.chunks(1, 70)), expected, kind)
-        for name in INSTRUCTION_SETS:
+        for name in TUNED:
             actual = layer.program(name, cache_type=kind).run()
             assert_close(actual, expected, (name, kind))
             program = layer.program(name, cache_type=kind, threads=3, fuse=False)
@@ -126,7 +126,7 @@ def test_layers_follow_numpy_whatever_the_chunks_and_threads(layer):
             assert_same_bits(program.run_in_chunks(layer.chunks(1, 1, 5, 37)), actual, (name, kind))
 
 
-@each_instruction_set
+@each_tuned_backend
 @each_cache_type
 @pytest.mark.parametrize("heads", [1, 17, 128])
 def test_threads_share_out_the_spans_of_one_latent_token(name, kind, heads):

@@ -46,8 +46,8 @@ def test_memory_is_taken_as_pages_fill_and_given_back():
 @each_backend
 @pytest.mark.parametrize("extra", [0, 5])
 def test_a_fork_copies_only_the_page_that_it_writes_to(name, extra):
-    program, (tokens, size) = make_program(name), page()
-    length = 2 * tokens + extra
+    program, (tokens, _) = make_program(name), page()
+    length, size = 2 * tokens + extra, program.cache.bytes_for(1)
     source = filled(program, length)
     used = program.cache.used_bytes
     fork = Sequence(program.cache, source)

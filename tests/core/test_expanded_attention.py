@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType as Type
 
 from pyllm import _graph as ops
 from pyllm.errors import ArgumentError
-from tests.core.harness import Program, assert_same_bits, each_backend, each_instruction_set, normal
+from tests.core.harness import Program, assert_same_bits, each_backend, each_tuned_backend, normal
 from tests.core.matrices import random_matrix
 
 
@@ -58,7 +58,7 @@ def test_results(name, cache_type, limit, sizes, window):
     assert np.abs(actual - expected).max() < limit * np.ptp(expected)
 
 
-@each_instruction_set
+@each_tuned_backend
 def test_sequences_and_tasks_do_not_affect_each_other(name):
     given = arguments(2200, 2, 3, 2, 1, 2)
     together = program(name, given, window=40, threads=2)

@@ -11,7 +11,7 @@ from pyllm.errors import ArgumentError
 from tests.core.definitions import define
 from tests.core.harness import (
     EPSILON,
-    INSTRUCTION_SETS,
+    TUNED,
     Program,
     assert_same_bits,
     assert_within,
@@ -83,7 +83,7 @@ def check_route(name, logits, **options):
 def check(stack, x, choices):
     expected = evaluate("reference", ops.expert_matmul, stack, x, choices)
     bound = product_bound(stack.values[choices], x.reshape(len(x), -1, x.shape[-1]))
-    for name in INSTRUCTION_SETS:
+    for name in TUNED:
         program = Program(name, ops.expert_matmul, stack, x, choices)
         actual = program.run()
         assert_within(actual, expected, bound, name)

@@ -7,12 +7,12 @@ from gguf import GGML_QUANT_SIZES
 from pyllm import _graph as ops
 from tests.core.definitions import define
 from tests.core.harness import (
-    INSTRUCTION_SETS,
+    TUNED,
     Program,
     assert_same_bits,
     assert_within,
     each_backend,
-    each_instruction_set,
+    each_tuned_backend,
     evaluate,
     normal,
     product_bound,
@@ -25,7 +25,7 @@ TOKEN_COUNTS = [*range(1, 19), 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 9
 def check(matrix, x, label):
     """All rows at once and the first alone, packed and borrowed, on each instruction set."""
     expected, bound = evaluate("reference", ops.matmul, matrix, x), product_bound(matrix.values, x)
-    for name in INSTRUCTION_SETS:
+    for name in TUNED:
         packed, borrowed = (Program(name, ops.matmul, matrix, x, packed=packed) for packed in (True, False))
         actual = packed.run()
         assert_within(actual, expected, bound, (name, label))
@@ -65,7 +65,7 @@ def test_token_counts_give_the_same_bits(kind):
     columns = max(block_size(kind), 64) + (block_size(kind) == 1)
     matrix, x = random_matrix(random, kind, 35, columns), normal(random, 300, columns)
     expected = evaluate("reference", ops.matmul, matrix, x)
-    for name in INSTRUCTION_SETS:
+    for name in TUNED:
         program = Program(name, ops.matmul, matrix, x)
         whole = program.run()
         assert_within(whole, expected, product_bound(matrix.values, x), name)
@@ -73,7 +73,7 @@ def test_token_counts_give_the_same_bits(kind):
             assert_same_bits(program.run_on(x[-count:]), whole[-count:], (name, count))
 
 
-@each_instruction_set
+@each_tuned_backend
 @each_of(TYPES)
 def test_thread_counts_give_the_same_bits(name, kind):
     random = np.random.default_rng(5)
@@ -135,7 +135,7 @@ def test_a_non_finite_activation_spoils_its_own_token_only(kind, poison):
     matrix, clean = random_matrix(random, kind, 19, 512), normal(random, 7, 512)
     x = clean.copy()
     x[[0, 3, 6], [0, 301, 511]] = poison
-    for name in "reference", *INSTRUCTION_SETS:
+    for name in "reference", *TUNED:
         program = Program(name, ops.matmul, matrix, x)
         for actual in program.run(), program.run_in_chunks([1]):
             assert not np.isfinite(actual[::3]).any(), name

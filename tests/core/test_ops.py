@@ -14,7 +14,7 @@ from tests.core.cases import CASES
 from tests.core.definitions import define
 from tests.core.harness import (
     EPSILON,
-    INSTRUCTION_SETS,
+    TUNED,
     Program,
     assert_same_bits,
     assert_within,
@@ -51,7 +51,7 @@ def test_tuned_ops_follow_the_reference(case):
     for size in sizes_for(case):
         arguments = case.on_tensors, *case.arguments(TOKENS, size)
         expected = evaluate("reference", *arguments, output_rows=OUTPUT_ROWS)
-        for name in INSTRUCTION_SETS:
+        for name in TUNED:
             for result, wanted in zip(evaluate(name, *arguments, output_rows=OUTPUT_ROWS), expected, strict=True):
                 assert_within(result, wanted, case.bound(wanted, case.roundings), (name, size))
 
@@ -240,6 +240,7 @@ def test_the_reference_rounds_keys_and_values_to_a_cache_of_halves():
 
 def test_every_op_has_a_case(monkeypatch):
     not_ops = {"default_threads", "memory_bytes", "instruction_sets", "supports_type"}
+    not_ops |= {"gpu_count", "describe_gpu", "gpu_ceilings"}
     not_ops |= {"named", "__init__", "__new__", "__repr__", "__bool__", "_pybind11_conduit_v1_"}
     not_ops |= {"attend_expanded", "sample"}  # These need more than a case gives, and have test files of their own.
     unused = set()
@@ -259,6 +260,6 @@ def test_every_op_has_a_case(monkeypatch):
     assert not unused
 
     header = (Path(__file__).parents[2] / "csrc/include/pyllm.h").read_text()
-    indirect = {"input", "positions", "weight", "view", "cache_write", "round", "count"}
+    indirect = {"input", "positions", "weight", "view", "cache_write", "round", "transfer", "count"}
     indirect |= {"add", "subtract", "multiply", "divide", "expanded_attention", "sample"}
     assert {op.lower() for op in re.findall(r"PYLLM_OP_(\w+)", header)} - offered == indirect

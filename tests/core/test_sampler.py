@@ -8,14 +8,14 @@ from pyllm import _graph as ops
 from pyllm._runtime import Cache, Plan, Samplers, Sampling, Sequence
 from pyllm.errors import ArgumentError, SamplingError
 from pyllm.samplers import AdaptiveP, Dist, Greedy, Mirostat, MirostatV2
-from tests.core.harness import assert_same_bits, each_backend, each_instruction_set, get_backend
+from tests.core.harness import assert_same_bits, each_backend, each_tuned_backend, get_backend, new_graph
 from tests.samplers.cases import FILTERS, KINDS, history_of, logits_of
 
 CHOOSERS = [Greedy(), Dist(3), Mirostat(seed=3), MirostatV2(seed=3), AdaptiveP(0.2, seed=3)]
 
 
 def run(name, rows, samplings, threads=1, **options):
-    graph = ops.Graph()
+    graph = new_graph(name)
     tokens = ops.sample(ops.select_outputs(graph.input((ops.TOKENS, len(rows[0])))))
     plan, sequence = (
         Plan(graph, get_backend(name, threads), [tokens], len(rows), **options),
@@ -30,7 +30,7 @@ def begun(links, size, top=None):
     return chain._bind(size).begin(top)
 
 
-@each_instruction_set
+@each_tuned_backend
 @pytest.mark.parametrize("size", [7, 64, 100, 1031, 9000])
 def test_the_bits_are_the_references(name, size):
     rows = [logits_of(kind, size) for kind in KINDS for _ in FILTERS]

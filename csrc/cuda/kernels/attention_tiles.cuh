@@ -74,8 +74,10 @@ struct FloatTiles {
                                split_to_tf32(left[half][3])};
             const Split b[] = {split_to_tf32(right(depth, across)), split_to_tf32(right(depth + 1, across))};
             const uint32_t large[] = {a[0].large, a[1].large, a[2].large, a[3].large};
+            const uint32_t small[] = {a[0].small, a[1].small, a[2].small, a[3].small};
             float terms[4] = {};
-            mma_tf32_k8(terms, {a[0].small, a[1].small, a[2].small, a[3].small}, b[0].large, b[1].large);
+            mma_tf32_k8(terms, small, b[0].small, b[1].small);
+            mma_tf32_k8(terms, small, b[0].large, b[1].large);
             mma_tf32_k8(terms, large, b[0].small, b[1].small);
             mma_tf32_k8(terms, large, b[0].large, b[1].large);
             add_to(sums[tile], terms);

@@ -59,8 +59,8 @@ struct Activations {
 };
 
 template <pyllm_type TYPE> DEVICE void add_step(const Weights<TYPE> &weights, const Activations &x, float (&terms)[4]) {
-    float sums[4] = {};
-    auto add = [&](uint32_t Split::*of_weights, uint32_t Split::*of_x) {
+    float large[4] = {}, small[4] = {};
+    auto add = [&](float (&sums)[4], uint32_t Split::*of_weights, uint32_t Split::*of_x) {
         UNROLLED
         for (int index = 0; index < OWN; index += 2)
             mma_tf32_k8(sums,
@@ -68,11 +68,15 @@ template <pyllm_type TYPE> DEVICE void add_step(const Weights<TYPE> &weights, co
                          weights.at(0, index + 1).*of_weights, weights.at(1, index + 1).*of_weights},
                         x.values[index].*of_x, x.values[index + 1].*of_x);
     };
-    if (TYPE == PYLLM_F32)
-        add(&Split::small, &Split::large);
-    add(&Split::large, &Split::small);
-    add(&Split::large, &Split::large);
-    add_to(terms, sums);
+    if (TYPE == PYLLM_F32) {
+        add(small, &Split::small, &Split::small);
+        add(small, &Split::small, &Split::large);
+    }
+    add(small, &Split::large, &Split::small);
+    add(large, &Split::large, &Split::large);
+    UNROLLED
+    for (int index = 0; index < 4; index++) // an infinity times a small part of 0 is NaN
+        terms[index] += fabsf(large[index]) == INFINITY ? large[index] : large[index] + small[index];
 }
 
 // The lanes of a vector that the batch lacks repeat its last.
