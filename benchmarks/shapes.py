@@ -1,9 +1,10 @@
-"""Writes a GGUF file of random weights with the widths of a real recurrent model, for comparing speeds.
+"""Writes a GGUF file of random weights with the widths of a real model, for comparing speeds.
 
 It needs the `gguf` package. The model has no vocabulary, so it works on token ids.
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _Type = gguf.GGMLQuantizationType
+# A file's type, that of its matrices, and that of the few that it treats as sensitive.
+_MIXES = {
+    "q4_k": (gguf.LlamaFileType.MOSTLY_Q4_K_S, _Type.Q4_K, _Type.Q4_K),
+    "q4_k_m": (gguf.LlamaFileType.MOSTLY_Q4_K_M, _Type.Q4_K, _Type.Q6_K),
+    "q8_0": (gguf.LlamaFileType.MOSTLY_Q8_0, _Type.Q8_0, _Type.Q8_0),
+}
 
 
 class RandomModel:
@@ -19,11 +26,12 @@ class RandomModel:
 
     def __init__(self, path: Path, architecture: str, matrix_type: str) -> None:
         self.random = np.random.default_rng(0)
-        self._architecture, self._type = architecture, {"q4_k": _Type.Q4_K, "q8_0": _Type.Q8_0}[matrix_type]
+        self._architecture = architecture
+        file_type, self._type, self._sensitive_type = _MIXES[matrix_type]
         self._writer = gguf.GGUFWriter(path, architecture)
         self._writer.add_tokenizer_model("no_vocab")
-        self._writer.add_file_type(gguf.LlamaFileType["MOSTLY_Q8_0" if self._type == _Type.Q8_0 else "MOSTLY_Q4_K_S"])
-        self.keys({"context_length": 1 << 20, "attention.head_count": 0})
+        self._writer.add_file_type(file_type)
+        self.keys({"context_length": 1 << 20})
 
     def keys(self, values: dict[str, float]) -> None:
         for key, value in values.items():
@@ -42,9 +50,11 @@ class RandomModel:
         """For those that llama.cpp never quantizes."""
         self.floats(f"{name}.weight", self.random.normal(0, gain * shape[-1] ** -0.5, shape))
 
-    def matrix(self, name: str, rows: int, columns: int) -> None:
+    def matrix(self, name: str, rows: int, columns: int, *, sensitive: bool = False) -> None:
         """In Q8_0 if its rows are not whole blocks of the chosen type."""
-        kind = _Type.Q8_0 if columns % gguf.GGML_QUANT_SIZES[self._type][0] else self._type
+        kind = self._sensitive_type if sensitive else self._type
+        if columns % gguf.GGML_QUANT_SIZES[kind][0]:
+            kind = _Type.Q8_0
         self._writer.add_tensor(f"{name}.weight", self._blocks(kind, rows, columns), raw_dtype=kind)
 
     def save(self) -> None:
@@ -57,20 +67,49 @@ class RandomModel:
         """Uniform codes, with scales that give them a mean of 0 and a variance of 1 / columns."""
         length, size = gguf.GGML_QUANT_SIZES[kind]
         count = rows * columns // length
+        start = 0
         if kind == _Type.Q8_0:
             blocks = self.random.integers(-127, 128, (count, size), np.int8).view(np.uint8)
             scales = np.array([1 / np.arange(-127, 128).std()])
+        elif kind == _Type.Q6_K:
+            blocks = self.random.integers(0, 256, (count, size), np.uint8)
+            # Each code is multiplied by a random signed byte, and the block's scale comes last.
+            start, scales = size - 2, np.array([1 / (np.arange(64).std() * np.arange(256).std())])
         else:
             blocks = self.random.integers(0, 256, (count, size), np.uint8)
             blocks[:, 4:16] = 255  # Every part of a block has the largest scale and minimum, 63.
             scales = np.array([1, 7.5]) / (63 * np.arange(16).std())
-        blocks[:, : 2 * len(scales)] = (scales * columns**-0.5).astype("<f2").view(np.uint8)
+        blocks[:, start : start + 2 * len(scales)] = (scales * columns**-0.5).astype("<f2").view(np.uint8)
         return blocks.reshape(rows, -1)
+
+
+def llama(model: RandomModel, layers: int, width: int = 4096, vocabulary: int = 128256) -> None:
+    """As Llama 3 8B, which has 32 layers."""
+    hidden, heads, group = width * 7 // 2, width // 128, 4
+    model.keys({"embedding_length": width, "vocab_size": vocabulary, "feed_forward_length": hidden})
+    model.keys({"attention.head_count": heads, "attention.head_count_kv": heads // group})
+    model.keys({"attention.layer_norm_rms_epsilon": 1e-5, "rope.dimension_count": 128, "rope.freq_base": 5e5})
+    model.matrix("token_embd", vocabulary, width)
+    model.norm("output_norm", width)
+    model.matrix("output", vocabulary, width, sensitive=True)
+    for layer in range(layers):
+        # Q4_K_M gives more bits to the first and last eighths of the layers, and to a third of those between.
+        sensitive = layer not in range(layers // 8, 7 * layers // 8) or (layer - layers // 8) % 3 == 2
+        for name in ("attn_norm", "ffn_norm"):
+            model.norm(f"blk.{layer}.{name}", width)
+        for name, rows in {"attn_q": width, "attn_k": width // group, "attn_output": width}.items():
+            model.matrix(f"blk.{layer}.{name}", rows, width)
+        model.matrix(f"blk.{layer}.attn_v", width // group, width, sensitive=sensitive)
+        for name in ("ffn_gate", "ffn_up"):
+            model.matrix(f"blk.{layer}.{name}", hidden, width)
+        model.matrix(f"blk.{layer}.ffn_down", width, hidden, sensitive=sensitive)
 
 
 def _state_space(model: RandomModel, layers: int, width: int, vocabulary: int, channels: int, steps: int) -> None:
     """What both Mambas have. Each layer convolves `channels`, and has `steps` step sizes."""
-    model.keys({"embedding_length": width, "vocab_size": vocabulary, "feed_forward_length": 0})
+    model.keys(
+        {"embedding_length": width, "vocab_size": vocabulary, "feed_forward_length": 0, "attention.head_count": 0}
+    )
     model.keys({"ssm.inner_size": 2 * width, "ssm.conv_kernel": 4, "attention.layer_norm_rms_epsilon": 1e-5})
     model.matrix("token_embd", vocabulary, width)
     model.norm("output_norm", width)
@@ -112,7 +151,7 @@ def rwkv6(model: RandomModel, layers: int) -> None:
     width, hidden, vocabulary, size, blend_rank, decay_rank = 2048, 7168, 65536, 64, 32, 64
     model.keys({"embedding_length": width, "vocab_size": vocabulary, "feed_forward_length": hidden})
     model.keys({"wkv.head_size": size, "time_mix_extra_dim": blend_rank, "time_decay_extra_dim": decay_rank})
-    model.keys({"attention.layer_norm_epsilon": 1e-5, "rescale_every_n_layers": 6})
+    model.keys({"attention.layer_norm_epsilon": 1e-5, "attention.head_count": 0, "rescale_every_n_layers": 6})
     for name in ("token_embd", "output"):
         model.matrix(name, vocabulary, width)
         model.norm(f"{name}_norm", width, bias=True)
@@ -136,15 +175,19 @@ def rwkv6(model: RandomModel, layers: int) -> None:
 
 
 def main() -> None:
-    shapes = {shape.__name__: shape for shape in (mamba, mamba2, rwkv6)}
+    shapes: dict[str, Callable[[RandomModel, int], None]] = {
+        shape.__name__: shape for shape in (llama, mamba, mamba2, rwkv6)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", choices=shapes)
     parser.add_argument("path", type=Path)
     parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--type", choices=["q4_k", "q8_0"], default="q4_k", type=str.lower, help="of the matrices")
+    parser.add_argument("--type", choices=_MIXES, default="q4_k", type=str.lower, help="of the matrices")
     options = parser.parse_args()
     if options.layers < 1:
         parser.error("--layers must be at least 1")
+    if options.type == "q4_k_m" and options.architecture != "llama":
+        parser.error("only llama has the mix of q4_k_m")
     model = RandomModel(options.path, options.architecture, options.type)
     model.keys({"block_count": options.layers})
     shapes[options.architecture](model, options.layers)
