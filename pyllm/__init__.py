@@ -11,6 +11,7 @@ from pyllm.engine.context import Context
 from pyllm.engine.load import load
 from pyllm.engine.model import Model
 from pyllm.engine.observer import Activation
+from pyllm.engine.placement import Placement
 from pyllm.engine.results import Chunk, Completion, Logprob, Usage
 from pyllm.errors import Error
 from pyllm.samplers import SamplerChain
@@ -26,6 +27,7 @@ __all__ = [
     "Error",
     "Logprob",
     "Model",
+    "Placement",
     "SamplerChain",
     "Tokenizer",
     "ToolCall",

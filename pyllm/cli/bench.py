@@ -3,19 +3,21 @@
 import dataclasses
 import statistics
 import time
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 from typer import Option
 
 from pyllm import Context, Model
-from pyllm._graph import default_threads
+from pyllm._graph import CPU, Backend, default_threads, gpu_ceilings
 from pyllm.cli import machine
 from pyllm.cli.bench_kernels import bench_kernels
+from pyllm.cli.devices import Devices
 from pyllm.cli.options import AsJson, Loading, Memory, Rope, Source
 from pyllm.cli.terminal import write, write_facts, write_json, write_table
 from pyllm.debug.ceilings import Step, shares_of_ceilings
 from pyllm.debug.kernels import Workload
+from pyllm.engine.layout import INPUT, Layout
 from pyllm.engine.network import Entry
 from pyllm.engine.options import default_backend
 from pyllm.engine.runner import favors_inexact_path
@@ -41,7 +43,7 @@ def bench(
 ) -> None:
     """Measure prompt and decode speed."""
     if kernels:
-        plain = Loading(Memory(), Rope(), loading.threads)
+        plain = Loading(Memory(), Rope(), Devices(), loading.threads)
         if (source, loading, decode, sequences) != (Source(), plain, _STEPS, 1) or not prompt:
             raise ArgumentError("--kernels takes no model, and of the options only -t, -p above 0, -d, -r and --json")
         workload = Workload(prompt=prompt, depth=depth or Workload.depth, runs=repetitions)
@@ -57,6 +59,9 @@ def bench(
 
     results = []
     with loading.load(source) as model, model.context() as context:
+        placement = model.placement()
+        if ceilings and len(_working_devices(model._open_network().layout)) > 1:
+            raise ArgumentError("--ceilings are those of one device, and the model is split over several")
         timer = Timer(context, model.vocab_size)
         if prompt:
             timer.prompt(min(prompt, max(loading.batch_size or 0, _WARM_UP_TOKENS)))
@@ -81,10 +86,13 @@ def bench(
         "kv_type": model._settings.kv_type.name.lower(),
     }
     if as_json:
-        write_json(setup | {"results": results})
+        write_json(setup | {"placement": dataclasses.asdict(placement), "results": results})
     else:
-        write_facts({name.replace("_", " "): value for name, value in setup.items()})
-        write("\n")
+        write_facts(
+            {name.replace("_", " "): value for name, value in setup.items()}
+            | {"GPU": None if placement.gpus else "not used"}
+        )
+        write(f"\n{placement}\n\n" if placement.gpus else "\n")
         header = ["test", "tokens", "depth", "sequences", "tokens/s", "range"]
         write_table(list(map(_row, results)), header=header + ["of multiplying", "of reading"] * ceilings)
 
@@ -136,7 +144,27 @@ def _shares(model: Model, steps: list[Step], result: dict[str, Any]) -> dict[str
     graphs = [network.trace(settings, Entry(inexact=inexact)).batch.graph for inexact in (False, True)]
     chosen = [network.uses_inexact_path and favors_inexact_path([(step.length, step.tokens)]) for step in steps]
     work = [(graphs[is_inexact], step) for is_inexact, step in zip(chosen, steps, strict=True)]
-    return shares_of_ceilings(work, settings.kv_type, seconds, default_backend(settings.threads))
+    [device] = _working_devices(network.layout)
+    limits = cast(Backend, _GpuCeilings(device)) if device != CPU else default_backend(settings.threads)
+    return shares_of_ceilings(work, settings.kv_type, seconds, limits)
+
+
+def _working_devices(layout: Layout) -> set[int]:
+    """Looking up the input is no work to speak of."""
+    return {device for layer, own in layout.layers.items() if layer != INPUT for device in own.values()}
+
+
+class _GpuCeilings:
+    """Answers as a `Backend` does, with a GPU's rate in F16 for every type, and the bandwidth of a copy."""
+
+    def __init__(self, device: int) -> None:
+        self._bytes_per_second, self._operations_per_second = gpu_ceilings(device)
+
+    def multiply_ceiling(self, _: int) -> float:
+        return self._operations_per_second
+
+    def read_ceiling(self, _: int) -> float:
+        return self._bytes_per_second
 
 
 def _row(result: dict[str, Any]) -> list[str]:

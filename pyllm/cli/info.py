@@ -1,6 +1,8 @@
 """`pyllm info`."""
 
+import dataclasses
 import math
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,17 @@ import numpy as np
 
 from pyllm import formats
 from pyllm._runtime import Cache
+from pyllm.cli.devices import Devices
 from pyllm.cli.options import AsJson, Memory, Source
-from pyllm.cli.terminal import size, write, write_facts, write_json, write_table
+from pyllm.cli.terminal import write, write_facts, write_json, write_table
+from pyllm.engine.devices import DeviceRequest, size
+from pyllm.engine.fitting import fit
+from pyllm.engine.gpus import find_gpus
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings, given
-from pyllm.errors import ModelFileError, UnsupportedError
+from pyllm.engine.placement import Placement, describe_placement
+from pyllm.errors import ModelFileError, ModelWarning, OutOfMemoryError, UnsupportedError
 from pyllm.formats import Checkpoint, Metadata, StoredTensor
 from pyllm.formats.safetensors import INDEX_NAME, is_parallel, read_safetensors, weight_names
 
@@ -22,11 +29,11 @@ from pyllm.formats.safetensors import INDEX_NAME, is_parallel, read_safetensors,
 _PAGE = 64
 
 
-def info(source: Source, memory: Memory, as_json: AsJson = False) -> None:
-    """Describe a model, without loading its weights."""
-    options = given(memory.options)
+def info(source: Source, memory: Memory, devices: Devices, as_json: AsJson = False) -> None:
+    """Describe a model and where it would run, without loading its weights."""
+    options, request = given(memory.options), DeviceRequest.parse(**devices.options)
     path = formats.resolve(source.name)
-    problem = cache = None
+    problem = cache = placement = None
     try:
         checkpoint = open_checkpoint(path, overrides=source.overrides)
     except UnsupportedError as error:
@@ -36,8 +43,11 @@ def info(source: Source, memory: Memory, as_json: AsJson = False) -> None:
     if not checkpoint.tensors:
         problem = "the file has no weights"
     try:
-        cache = None if problem else _cache(Network(checkpoint), options)
-    except (ModelFileError, UnsupportedError) as error:
+        if not problem:
+            network = Network(checkpoint)
+            cache = _cache(network, options)
+            placement = _placement(network, options, request)
+    except (ModelFileError, OutOfMemoryError, UnsupportedError) as error:
         problem = str(error)
 
     keys = checkpoint.metadata
@@ -54,13 +64,14 @@ def info(source: Source, memory: Memory, as_json: AsJson = False) -> None:
         **_totals(checkpoint.tensors.values()),
         "vocabulary_size": _vocabulary_size(checkpoint),
         "cache": cache,
+        "placement": placement and dataclasses.asdict(placement),
         "hyperparameters": {key: _plain(value) for key, value in hyperparameters},
         "tensor_types": {
             name: _totals([tensor for tensor in checkpoint.tensors.values() if tensor.type.name == name])
             for name in types
         },
     }
-    (write_json if as_json else _show)(report)
+    write_json(report) if as_json else _show(report, placement)
 
 
 def _foreign_folder(folder: Path) -> Checkpoint:
@@ -89,6 +100,14 @@ def _cache(network: Network, options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _placement(network: Network, options: Mapping[str, Any], request: DeviceRequest) -> Placement:
+    gpus = find_gpus(request)
+    fitted = fit(network, options, request, gpus)
+    for message in (*gpus.warnings, *fitted.warnings):
+        warnings.warn(message, ModelWarning, stacklevel=1)
+    return describe_placement(network, ContextSettings.parse(options, network.config.context_length), fitted.reason)
+
+
 def _totals(tensors: Collection[StoredTensor]) -> dict[str, Any]:
     parameters, stored = sum(math.prod(tensor.shape) for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
     bits = 8 * stored / parameters if parameters else None
@@ -112,7 +131,7 @@ def _plain(value: Any) -> Any:
     return [_plain(entry) for entry in (value.tolist() if isinstance(value, np.ndarray) else value)]
 
 
-def _show(report: Mapping[str, Any]) -> None:
+def _show(report: Mapping[str, Any], placement: Placement | None) -> None:
     facts = {name: report[name] for name in ("name", "architecture", "path")}
     facts["file"] = f"{size(report['file_bytes'])}, {report['format']}"
     if report["parameters"]:
@@ -123,6 +142,8 @@ def _show(report: Mapping[str, Any]) -> None:
         full = f"{size(cache['bytes'])} for {cache['tokens']:,} tokens"
         facts["cache"] = f"{size(cache['bytes_per_token'])} per token, {full}, in {cache['type']}"
     write_facts(facts | {"cannot run": report["problem"]})
+    if placement:
+        write(f"\n{placement}\n")
     if report["hyperparameters"]:
         write("\n")
         write_facts(report["hyperparameters"])

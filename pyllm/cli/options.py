@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import pyllm
+from pyllm.cli.devices import Devices
 from pyllm.cli.terminal import progress_bar
 from pyllm.engine.options import ContextOptions
 from pyllm.errors import ArgumentError, UnsupportedError
@@ -109,6 +110,7 @@ class Loading:
 
     memory: Memory
     rope: Rope
+    devices: Devices
     threads: Annotated[int, Option("--threads", "-t", min=-1, help="0 or -1: one for each usable core.")] = 0
     batch_size: Annotated[int | None, Option("--batch-size", "-b", min=1, help="The most tokens in a step.")] = None
     quantize: Annotated[str | None, Option(help="Round an unquantized model as it loads: q8_0 or q4_0.")] = None
@@ -116,13 +118,10 @@ class Loading:
     no_repack: Annotated[bool, Option("--no-repack", help="Use weights where they lie: slower, but pageable.")] = False
     no_exact: Annotated[bool, Option("--no-exact", help="Permit faster paths that round differently.")] = False
     check_tensors: Annotated[bool, Option("--check-tensors", help="Refuse weights that are not finite.")] = False
-    gpu_layers: Annotated[str, Option("--n-gpu-layers", "--gpu-layers", "-ngl", help="Only 0 or auto.")] = "auto"
     # Without this, `-fa on` would be read as a prompt file named "a".
     flash_attention: Annotated[str, Option("--flash-attn", "-fa", help="Only on or auto.")] = "auto"
 
     def load(self, source: Source) -> pyllm.Model:
-        if self.gpu_layers not in ("0", "-1", "auto"):
-            raise UnsupportedError(f"-ngl {self.gpu_layers} needs a GPU backend, and pyllm runs only on the CPU")
         if self.flash_attention not in ("on", "1", "auto"):
             raise UnsupportedError(f"-fa takes on or auto, not {self.flash_attention!r}: attention is always tiled")
         options: ContextOptions = {"threads": max(self.threads, 0) or None, "batch_size": self.batch_size}
@@ -136,6 +135,7 @@ class Loading:
                 check_tensors=self.check_tensors,
                 overrides=source.overrides,
                 progress=progress,
+                **self.devices.options,
                 **(options | self.memory.options | self.rope.options),
             )
 

@@ -68,13 +68,6 @@ def write_facts(facts: Mapping[str, object]) -> None:
     write_table([(name, str(value)) for name, value in facts.items() if value is not None])
 
 
-def size(count: float) -> str:
-    """A number of bytes, such as "1.5 GiB"."""
-    units = ["B", "KiB", "MiB", "GiB", "TiB"]
-    power = sum(count >= 1024**power for power in range(1, len(units)))
-    return f"{count / 1024**power:.{min(power, 1)}f} {units[power]}"
-
-
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
     """A callback for the bytes done and the total, if stderr is a terminal. The bar is erased at the end."""

@@ -24,8 +24,10 @@ _ROUNDING = 0.3
 def load_factors(path: Path, network: Network, settings: ContextSettings, backend_name: str) -> Factors:
     backend = Backend(backend_name, threads=1)  # What it packs is freed with it, so it is the adapter's alone.
     holds = functools.partial(_holds, network, backend)
-    base = BaseModel(network.architecture.table, _complete_keys(network.config), network.sites(settings), holds)
-    return Factors(read_adapter(path, base), backend)
+    sites = network.sites(settings)
+    shapes = {site: matrix.shape for site, matrix in sites.items()}
+    base = BaseModel(network.architecture.table, _complete_keys(network.config), shapes, holds)
+    return Factors(read_adapter(path, base), sites, backend)
 
 
 def _complete_keys(config: Config) -> Metadata:

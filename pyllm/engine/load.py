@@ -1,5 +1,6 @@
 """`pyllm.load`: from a source to a model that is ready to run."""
 
+import gc
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -7,12 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
 from pyllm import arguments
+from pyllm._graph import Backend
+from pyllm.engine.cleanup import clear_frames
+from pyllm.engine.devices import DeviceRequest, TensorDevices
+from pyllm.engine.fitting import fit
+from pyllm.engine.gpus import find_gpus
 from pyllm.engine.loader import Progress, load_weights
 from pyllm.engine.model import Model
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings, DetailedOptions, default_backend, given
-from pyllm.errors import ArgumentError, ModelWarning, UnsupportedError
+from pyllm.errors import ArgumentError, ModelWarning
 from pyllm.text import Tokenizer, load_tokenizer
 
 
@@ -24,6 +30,9 @@ def load(
     n_ctx: int | None = None,
     exact: bool = True,
     *,
+    n_gpu_layers: int | None = None,
+    tensor_split: Sequence[float] | None = None,
+    tensor_devices: TensorDevices | None = None,
     mmap: bool = True,
     repack: bool | None = None,
     check_tensors: bool = False,
@@ -35,10 +44,13 @@ def load(
 
     Args:
         quantize: "q8_0" or "q4_0", to round an unquantized model's matrices as they load.
-        device: "auto" or "cpu".
+        device: "auto" puts as much on GPUs as fits, and "cuda" or "cuda:N" all of it. Or "cpu".
         threads: By default, one for each core that the process may use.
         n_ctx: The most tokens in one sequence. By default, the length that the model was trained on.
         exact: False permits faster paths that round differently. DeepSeek has one, for long prompts.
+        n_gpu_layers: How many of the last layers go to GPUs. The output counts as one, and -1 means all.
+        tensor_split: Each GPU's proportion of those layers. By default, that of its free memory.
+        tensor_devices: Devices by shell-style patterns of tensor names, such as `{"*_exps.*": "cpu"}`.
         mmap: False reads the weights into memory, so that the file is not needed afterwards.
         repack: False multiplies with weights where they lie in the file: slower, with the same results, and the system
             can page them out. By default that happens only if they would take most of the memory.
@@ -47,16 +59,16 @@ def load(
         progress: Called with the bytes done and the total as weights load. It can return False to cancel.
         options: The other options of `Model.context`, as defaults and for `generate` and `chat`.
     """
-    if isinstance(device, str) and device.lower().startswith("cuda"):
-        raise UnsupportedError(f"device={device!r} needs a CUDA backend, and pyllm runs only on the CPU")
-    arguments.choice("device", device, ["auto", "cpu"])
+    request = DeviceRequest.parse(device, n_gpu_layers, tensor_split, tensor_devices)
     arguments.function("progress", progress)
     for name, value in {"exact": exact, "mmap": mmap, "check_tensors": check_tensors}.items():
         arguments.flag(name, value)
     if repack is not None:
         arguments.flag("repack", repack)
     defaults = given({"threads": threads, "n_ctx": n_ctx, **options})
-    backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)  # Fails before any download.
+    # These fail before any download.
+    backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)
+    gpus = find_gpus(request)
 
     checkpoint = open_checkpoint(source, mmap=mmap, overrides=overrides)
     network = Network(checkpoint, quantize, exact=exact)
@@ -65,20 +77,37 @@ def load(
     settings.warn_beyond(network.config.context_length)
     _warn_about("the architecture does not use", sorted(network.weights.unused))
     _warn_about("rows that are not whole blocks keep quantize from", network.quantization.skipped)
+    fitted = fit(network, defaults, request, gpus)
+    for message in (*gpus.warnings, *fitted.warnings):
+        warnings.warn(message, ModelWarning, stacklevel=2)
+    if fitted.cache_bytes:
+        defaults["cache_bytes"] = fitted.cache_bytes
 
+    try:
+        return _filled(network, backend, defaults, fitted.reason, repack=repack, check=check_tensors, progress=progress)
+    except BaseException as error:
+        if network.layout.gpus:
+            del network, backend
+            clear_frames(error)
+            gc.collect()  # Layers may refer to each other.
+        raise
+
+
+def _filled(network: Network, backend: Backend, defaults: Mapping[str, Any], reason: str, **loading: Any) -> Model:
+    checkpoint = network.checkpoint
     # Packing runs without the GIL, so the tokenizer is built meanwhile.
     with ThreadPoolExecutor(1) as background:
         building = background.submit(load_tokenizer, checkpoint.path, checkpoint.metadata)
-        load_weights(network.weights.claims.values(), backend, repack=repack, check=check_tensors, progress=progress)
+        load_weights(network.weights.claims.values(), backend, **loading)
         tokenizer = building.result()
     # A text model's folder may keep a multimodal sibling's placeholder for images, which no text encodes to.
     if tokenizer and tokenizer.vocab_size > network.config.vocabulary_size + _ends_in_placeholder(tokenizer):
         message = (
             f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {network.config.vocabulary_size}"
         )
-        warnings.warn(message, ModelWarning, stacklevel=2)
+        warnings.warn(message, ModelWarning, stacklevel=3)
 
-    model = Model(network, tokenizer, backend.name, defaults)
+    model = Model(network, tokenizer, backend, defaults, reason)
     if unused := checkpoint.metadata.unused_overrides():
         raise ArgumentError(f"overriding {', '.join(map(repr, unused))} would have no effect on this model")
     return model

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pyllm._graph import Backend, memory_bytes
+from pyllm._graph import CPU, Backend, memory_bytes
 from pyllm.errors import CancelledError, ModelFileError, OutOfMemoryError
 from pyllm.nn.weights import Claim
 
@@ -22,7 +22,7 @@ def load_weights(
     total, done = sum(claim.stored.nbytes for claim in claims), 0
     memory = memory_bytes()
     if repack is None:
-        leaves_room = sum(claim.nbytes for claim in claims) <= _LARGEST_PACKED_SHARE * memory
+        leaves_room = sum(claim.nbytes for claim in claims if _is_on_host(claim)) <= _LARGEST_PACKED_SHARE * memory
         repack = leaves_room and _peak_bytes(claims, repack=True) <= memory
     _require_memory(claims, repack, memory)
     _report(progress, done, total)
@@ -47,21 +47,26 @@ def _require_memory(claims: Collection[Claim], repack: bool, memory: int) -> Non
 
 
 def _peak_bytes(claims: Collection[Claim], repack: bool) -> int:
-    """Each tensor's last copy is kept, and the others go before the next tensor is read."""
+    """A tensor's last copy is kept unless a GPU takes it, and the others go before the next tensor is read."""
     held = peak = 0
-    for copies in filter(None, (_copies(claim, repack) for claim in claims)):
-        peak, held = max(peak, held + sum(copies)), held + copies[-1]
+    for claim in claims:
+        if copies := _copies(claim, repack):
+            peak, held = max(peak, held + sum(copies)), held + copies[-1] * _is_on_host(claim)
     return peak
 
 
 def _copies(claim: Claim, repack: bool) -> list[int]:
-    """The sizes of those that `_load` makes, in order."""
+    """The sizes of those that `_load` makes on the host, in order."""
     steps = [
         (not claim.stored.is_mapped, claim.stored.nbytes),
         (claim.type != claim.stored.type, claim.nbytes),
-        ((claim.is_multiplied and repack) or claim.is_floats, claim.nbytes),
+        ((claim.is_multiplied and repack and _is_on_host(claim)) or claim.is_floats, claim.nbytes),
     ]
     return [size for is_taken, size in steps if is_taken]
+
+
+def _is_on_host(claim: Claim) -> bool:
+    return claim.weight.device == CPU
 
 
 def _load(claim: Claim, backend: Backend, repack: bool, check: bool) -> None:
@@ -72,7 +77,7 @@ def _load(claim: Claim, backend: Backend, repack: bool, check: bool) -> None:
     if claim.type != stored.type:
         data = backend.convert(data, stored.type.code, claim.type.code, columns)
 
-    if claim.is_multiplied and repack:
+    if (claim.is_multiplied and repack) or not _is_on_host(claim):
         claim.weight.pack(backend, data)
     elif claim.is_floats:
         claim.weight.borrow(np.array(data))  # A copy is aligned, and does not map the pages around it again.

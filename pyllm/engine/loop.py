@@ -12,9 +12,11 @@ from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner
 from pyllm.engine.transcript import Outbox
 from pyllm.engine.work import Work
-from pyllm.errors import CancelledError, ContextFullError, Error, StateError
+from pyllm.errors import CancelledError, ContextFullError, Error, OutOfMemoryError, StateError
 
 _MOST_RUNNING = 32
+# Some devices idle at the start and the end of a turn. With this many batches, that is less than a ninth of it.
+_BATCHES_FOR_EACH_DEVICE = 8
 
 
 class _Turn(NamedTuple):
@@ -107,11 +109,13 @@ class StepLoop:
     def _step(self, runner: Runner) -> None:
         self._retire()
         self._admit(runner)
-        works = self._fill_batch(runner.settings.batch_size)
+        works = self._fill_batch(self._room(runner))
         try:
             runner.sample(list(works.values()))
-        except ContextFullError as error:
+        except (ContextFullError, OutOfMemoryError) as error:
             self._make_room(error)
+            if isinstance(error, OutOfMemoryError):
+                runner.cache.trim()
             return
         for request, work in works.items():
             if work.wanted:
@@ -144,7 +148,7 @@ class StepLoop:
             if not request.is_over:
                 try:
                     self._running[request] = self._first_sequence(runner, request)
-                except ContextFullError as error:
+                except (ContextFullError, OutOfMemoryError) as error:
                     if self._running:
                         return
                     request.fail(error)
@@ -163,6 +167,14 @@ class StepLoop:
             request.cached_tokens = len(sequence)
         return sequence
 
+    def _room(self, runner: Runner) -> int:
+        """The tokens in a turn. Its batches overlap across devices, so it has several unless a stream waits."""
+        size = runner.settings.batch_size
+        if runner.device_count == 1:
+            return size
+        fewest = min((len(request.tokens) - len(sequence) for request, sequence in self._running.items()), default=0)
+        return min(max(fewest, size), size * _BATCHES_FOR_EACH_DEVICE * runner.device_count)
+
     def _fill_batch(self, room: int) -> dict[Request, Work]:
         """Those with the fewest tokens left to read go first, so that a long prompt never stalls a stream."""
         works: dict[Request, Work] = {}
@@ -174,7 +186,7 @@ class StepLoop:
                 room -= len(works[request].tokens)
         return works
 
-    def _make_room(self, error: ContextFullError) -> None:
+    def _make_room(self, error: ContextFullError | OutOfMemoryError) -> None:
         """The newest request waits, and is recomputed later. Only one that does not fit alone has to end."""
         if self._latest:
             self._drop_latest()
@@ -184,6 +196,9 @@ class StepLoop:
             self._waiting.appendleft(newest)
             self._running.pop(newest).clear()
             self._capacity = len(self._running)
+        elif isinstance(error, OutOfMemoryError):
+            self._running.pop(newest).clear()
+            newest.fail(error)
         elif newest.generated:
             newest.finish("length")
         else:

@@ -1,7 +1,9 @@
 """A loaded model, and the calls that most programs need."""
 
 import functools
+import gc
 import os
+import sys
 import threading
 import types
 import weakref
@@ -12,21 +14,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm import arguments, formats
+from pyllm._graph import Backend
 from pyllm.arguments import TokenIds, TokensOrEmbeddings
 from pyllm.engine.adapter import Adapter, Lora, checked_scale, parse_mix, scales_of
 from pyllm.engine.adapter_loader import load_factors
+from pyllm.engine.cleanup import clear_frames
 from pyllm.engine.context import Context
 from pyllm.engine.embedder import Embedder, Texts
 from pyllm.engine.generator import Generator
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Activation, EvalCallback, Observer
 from pyllm.engine.options import ContextOptions, ContextSettings, given
+from pyllm.engine.placement import Placement, describe_placement
 from pyllm.engine.results import Chunk, Completion, collect
 from pyllm.engine.runner import Runner
 from pyllm.engine.sampling import ChatOptions, GenerateOptions
 from pyllm.engine.scorer import Scorer
 from pyllm.engine.unmasking import Unmasker
-from pyllm.errors import ArgumentError, StateError, UnsupportedError
+from pyllm.errors import ArgumentError, OutOfMemoryError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
 from pyllm.text import Tokenizer, encode_continuation, encode_prompt
 
@@ -38,13 +43,16 @@ class Model:
     """Weights and a tokenizer. Get one from `pyllm.load`. Any number of threads may use it at once."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer | None, backend_name: str, options: Mapping[str, Any]
+        self, network: Network, tokenizer: Tokenizer | None, backend: Backend, options: Mapping[str, Any], reason: str
     ) -> None:
+        """`backend` holds the packed weights, and `reason` is that of the placement."""
         self._network: Network | None = network
         self._checkpoint = network.checkpoint
         self._config = network.config
         self._tokenizer = tokenizer
-        self._backend_name = backend_name
+        self._backend_name = backend_name = backend.name
+        self._gpu_memory = weakref.ref(backend) if network.layout.gpus else None
+        self._placement_reason = reason
         self._options = options
         self._settings = settings = ContextSettings.parse(options, network.config.context_length)
         kind = Unmasker if network.architecture.unmasks else Generator
@@ -84,6 +92,10 @@ class Model:
         if self._tokenizer is None:
             raise UnsupportedError("the model has no vocabulary, so it works on token ids only")
         return self._tokenizer
+
+    def placement(self) -> Placement:
+        """Where each layer runs, the memory on each device, and which ops stay on the CPU and why."""
+        return describe_placement(self._open_network(), self._settings, self._placement_reason)
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # A str is also a sequence of them.
@@ -193,7 +205,11 @@ class Model:
         """Load a LoRA adapter from a .gguf file, a PEFT folder or "org/repo". Calls use it if it is their `lora=`."""
         scale = checked_scale(scale)
         network, found = self._open_network(), formats.resolve(path, adapter=True)
-        adapter = Adapter(load_factors(found, network, self._settings, self._backend_name), scale, found)
+        try:
+            adapter = Adapter(load_factors(found, network, self._settings, self._backend_name), scale, found)
+        except OutOfMemoryError as error:
+            clear_frames(error)
+            raise
         with self._lock:
             self._open_network()
             self._adapters.add(adapter)
@@ -256,6 +272,11 @@ class Model:
             context.close()
         for adapter in list(self._adapters):
             adapter.close()
+        if self._gpu_memory and self._gpu_memory():
+            # The next load would find it taken. It is held by layers that refer to each other, or by a failed call.
+            if isinstance(error := sys.exception(), OutOfMemoryError):
+                clear_frames(error)
+            gc.collect()
 
     def __enter__(self) -> Self:
         return self

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from pyllm import models, nn
-from pyllm._graph import TOKENS, Tensor, sample, select_outputs
+from pyllm._graph import CPU, TOKENS, Tensor, Weight, sample, select_outputs
+from pyllm.engine.layout import Layout, Stack
 from pyllm.engine.options import ContextSettings
 from pyllm.engine.quantization import Quantization
 from pyllm.errors import ArgumentError, ModelFileError
@@ -64,8 +65,19 @@ class Network:
         self.has_logits = self.architecture.output is not None
         self.generates = self.has_logits and self.head.pooling in (None, "none") and self.head.classifier is None
         """A model that was trained to embed or to score may keep an output matrix, whose text means nothing."""
-        self.uses_inexact_path = not exact and self._family.has_inexact_path
+        self._may_be_inexact = not exact and self._family.has_inexact_path
         self.input_width = self.weights.shape("token_embd.weight")[-1]
+        self.layout = Stack(self.weights).layout()
+
+    @property
+    def uses_inexact_path(self) -> bool:
+        """That path is the slower one on a GPU."""
+        return self._may_be_inexact and not self.layout.gpus
+
+    def place(self, layout: Layout) -> None:
+        """Until the weights have their data, this can be done any number of times."""
+        self.weights.place(layout.tensors)
+        self.layout = layout
 
     def trace(self, settings: ContextSettings, entry: Entry) -> Trace:
         """Builds a new graph."""
@@ -76,20 +88,20 @@ class Network:
             # Layers that refer to each other linger, and must not keep an adapter's memory.
             adapters.members, adapters.batch = [], None
 
-    def sites(self, settings: ContextSettings) -> dict[Site, tuple[int, ...]]:
-        """The layers that an adapter can change, with the shapes of their matrices."""
+    def sites(self, settings: ContextSettings) -> dict[Site, Weight]:
+        """The layers that an adapter can change, with their matrices."""
         self._trace(settings, Entry(self.has_logits), adapters := Adapters())
         return adapters.sites
 
     def _trace(self, settings: ContextSettings, entry: Entry, adapters: Adapters) -> Trace:
         architecture = self._build(settings, self.weights.adapted(adapters), entry.inexact)
-        encoder = None
+        encoder, first_device = None, next(iter(self.layout.homes.values()), CPU)
         if isinstance(architecture, nn.EncoderDecoder):
-            batch = adapters.batch = nn.Batch()
+            batch = adapters.batch = nn.Batch(first_device)
             encoder = Trace(batch, _wanted(architecture.encode(self._embedded(architecture, batch, entry), batch)))
             if not entry.logits:
                 return encoder
-        batch = adapters.batch = nn.Batch()
+        batch = adapters.batch = nn.Batch(first_device)
         hidden = _wanted(architecture.forward(self._embedded(architecture, batch, entry), batch))
         if not entry.logits:
             return Trace(batch, hidden)

@@ -12,7 +12,7 @@ from pyllm._runtime import Cache, Plan, Sequence
 from pyllm.engine.adapter import Mix
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work, batches
-from pyllm.errors import ContextFullError
+from pyllm.errors import ContextFullError, OutOfMemoryError
 from pyllm.formats import F32
 from pyllm.nn import Layer
 
@@ -47,7 +47,7 @@ class Pooler:
     def _run(self, group: list[Text], pooling: str, adapters: Mix) -> list[NDArray[np.float32]]:
         try:
             return self._run_together(group, pooling, adapters)
-        except ContextFullError:
+        except (ContextFullError, OutOfMemoryError):
             if len(group) == 1:
                 raise
         half = len(group) // 2

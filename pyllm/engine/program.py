@@ -25,6 +25,11 @@ def sampled_rows(vocabulary_size: int) -> int:
     return max(_MOST_LOGITS // vocabulary_size, 1)
 
 
+def plan_size(tokens: int) -> int:
+    """For a batch that cannot be cut, and is larger than `batch_size`."""
+    return 1 << (tokens - 1).bit_length()
+
+
 class Program:
     """One graph and its plans, which are made again if a batch that cannot be cut is too large for them."""
 
@@ -33,24 +38,29 @@ class Program:
         self._observed = observer.choose(trace.batch.graph.names) if observer else {}
         self._blank_rows = {name: np.zeros(x.shape[1:], x.dtype) for name, x in trace.batch.inputs.items()}
         del self._blank_rows["tokens"]
-        self.plan = self._make_plan(trace.output)
+        self.plan = self._make_plan(trace.output, size)
         self._sampling_plan: Plan | None = None
         self._tokens = np.empty(sampled_rows(trace.output.shape[-1]), np.int32)
 
     def run(
-        self, batch: list[Work], results: NDArray[np.float32] | None, numbers: Mapping[Sequence, int] | None
+        self,
+        batch: list[Work],
+        results: NDArray[np.float32] | None,
+        numbers: Mapping[Sequence, int] | None,
+        more_follows: bool,
     ) -> int:
         """Writes the batch's outputs to the first of `results`, or with None samples. Returns how many they are."""
         counts, rows = [len(work.tokens) for work in batch], output_rows(batch)
         if sum(counts) > self._size:
-            self._size = 1 << (sum(counts) - 1).bit_length()
-            self.plan, self._sampling_plan = self._make_plan(self._trace.output), None
+            size, self._sampling_plan = plan_size(sum(counts)), None
+            self.plan, self._size = self._make_plan(self._trace.output, size), size
         inputs = [batch[0].tokens if len(batch) == 1 else np.concatenate([work.tokens for work in batch])]
         inputs += [np.concatenate([self._extra(work, name) for work in batch]) for name in self._blank_rows]
         on_eval = self._observer.watch(self._observed, batch, numbers) if self._observer and numbers else None
         plan, outputs = self._for_sampling(len(rows)) if results is None else (self.plan, results)
         samplings = [sampling for work in batch for sampling in work.samplings]
-        plan.run([work.sequence for work in batch], counts, inputs, rows, on_eval, [outputs[: len(rows)]], samplings)
+        sequences = [work.sequence for work in batch]
+        plan.run(sequences, counts, inputs, rows, on_eval, [outputs[: len(rows)]], samplings, more_follows and not rows)
         return len(rows)
 
     def _for_sampling(self, rows: int) -> tuple[Plan, NDArray[Any]]:
@@ -58,12 +68,12 @@ class Program:
             self._tokens, self._sampling_plan = np.empty(rows, np.int32), None
         if self._sampling_plan is None:
             assert self._trace.sampled is not None
-            self._sampling_plan = self._make_plan(self._trace.sampled, len(self._tokens))
+            self._sampling_plan = self._make_plan(self._trace.sampled, self._size, len(self._tokens))
         return self._sampling_plan, self._tokens
 
-    def _make_plan(self, output: Tensor, most_outputs: int = 0) -> Plan:
+    def _make_plan(self, output: Tensor, size: int, most_outputs: int = 0) -> Plan:
         observed = list(self._observed.values())
-        return Plan(self._trace.batch.graph, self._backend, [output], self._size, observed, max_outputs=most_outputs)
+        return Plan(self._trace.batch.graph, self._backend, [output], size, observed, max_outputs=most_outputs)
 
     def _extra(self, work: Work, name: str) -> NDArray[Any]:
         if name in work.extras:

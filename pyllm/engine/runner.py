@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from pyllm._graph import Backend
 from pyllm._runtime import Cache, Sequence
+from pyllm.engine.cleanup import clear_frames
 from pyllm.engine.network import Entry, Network, Trace
 from pyllm.engine.observer import Observer
 from pyllm.engine.options import ContextSettings
@@ -32,15 +34,18 @@ class Runner:
         settings: ContextSettings,
         observer: Observer | None = None,
         inexact: bool = False,
+        device_count: int = 1,
     ) -> None:
         self.settings = settings
+        self.device_count = device_count
+        """How many steps of one call can be under way at once."""
         self._trace, self._entry, self._backend, self._observer = trace, entry, backend, observer
         first = trace(entry)
         self.names = first.names
         self.output_width: int = first.output.shape[-1]
         self._sampled_rows = sampled_rows(self.output_width)
         self.block = first.batch.graph.block
-        self.cache = Cache(first.batch.graph, settings.kv_type.code, settings.cache_bytes)
+        self.cache = Cache(first.batch.graph, settings.kv_type.code, settings.cache_bytes, backend)
         self._plain = Program(first, backend, settings.batch_size, observer)
         self._inexact = self._make_program(dataclasses.replace(entry, inexact=True)) if inexact else None
         self._variants = Variants()
@@ -58,9 +63,15 @@ class Runner:
         observer: Observer | None = None,
     ) -> Runner:
         """A runner with threads of its own, whose outputs are logits or else the last hidden states."""
-        backend = Backend(backend_name, settings.threads)
         inexact = network.uses_inexact_path and observer is None  # A callback must find the same tensors in every step.
-        return Runner(lambda entry: network.trace(settings, entry), Entry(logits), backend, settings, observer, inexact)
+        trace, count = functools.partial(network.trace, settings), len(network.layout.devices)
+        try:
+            return Runner(
+                trace, Entry(logits), Backend(backend_name, settings.threads), settings, observer, inexact, count
+            )
+        except OutOfMemoryError as error:
+            clear_frames(error)
+            raise
 
     def run(self, works: list[Work], numbers: Mapping[Sequence, int] | None = None) -> NDArray[np.float32]:
         """Returns the wanted outputs, end to end. If anything goes wrong, every sequence is as it was.
@@ -105,12 +116,17 @@ class Runner:
         try:
             done = 0
             for batch in steps:
-                done += self._program_for(batch).run(batch, None if results is None else results[done:], numbers)
+                rest = None if results is None else results[done:]
+                done += self._program_for(batch).run(batch, rest, numbers, batch is not steps[-1])
             if then:
                 then()
-        except BaseException:
+        except BaseException as error:
             for work, length in zip(works, lengths, strict=True):
                 work.sequence.swap(copies[work.sequence]) if copies else work.sequence.rewind(length)
+            if isinstance(error, OutOfMemoryError):
+                for copy in copies.values():
+                    copy.clear()
+                self.cache.trim()
             raise
         finally:
             for copy in copies.values():

@@ -14,7 +14,7 @@ from pyllm.engine.adapter import Mix
 from pyllm.engine.network import Network
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work, parse_input
-from pyllm.errors import ArgumentError, ContextFullError, StateError, UnsupportedError
+from pyllm.errors import ArgumentError, ContextFullError, OutOfMemoryError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
 
 _MOST_FORKS = 32
@@ -78,7 +78,7 @@ class Scorer:
             works = [self._branch(runner, last, tokens) for tokens in targets[done : done + forks]]
             try:
                 runner.sample(works)
-            except ContextFullError:
+            except (ContextFullError, OutOfMemoryError):
                 if len(works) == 1:
                     raise
                 forks = len(works) // 2

@@ -23,9 +23,9 @@ class _Term(NamedTuple):
 
 
 class Factors:
-    """One adapter's weights, in memory of their own."""
+    """One adapter's weights, in memory of their own, each on the device of the matrix that it changes."""
 
-    def __init__(self, changes: Mapping[Site, LowRank], backend: Backend) -> None:
+    def __init__(self, changes: Mapping[Site, LowRank], sites: Mapping[Site, Weight], backend: Backend) -> None:
         self.number = next(_numbers)
         self.input = f"adapter.{self.number}"
         """The name of the graph's input that holds its scale for each token."""
@@ -35,7 +35,7 @@ class Factors:
             # These would spoil the tokens that do not use the adapter, too.
             if not all(np.isfinite(factor).all() for factor in pair) or abs(change.scale) > np.finfo(np.float32).max:
                 raise ModelFileError(f"the adapter holds a NaN or an infinity for {site.name!r}")
-            down, up = (_packed(factor, backend) for factor in pair)
+            down, up = (_packed(factor, sites[site].device, backend) for factor in pair)
             self.terms[site] = _Term(down, up, change.scale)
 
 
@@ -50,8 +50,8 @@ class Adapters:
         # A token's terms are summed in one order, whichever other adapters the graph has.
         self.members = sorted(members, key=lambda factors: factors.number)
         self.batch: Batch | None = None
-        self.sites: dict[Site, tuple[int, ...]] = {}
-        """The layers that have offered themselves so far, with the shapes of their matrices."""
+        self.sites: dict[Site, Weight] = {}
+        """The layers that have offered themselves so far, with their matrices."""
 
     def after_product(
         self, name: str, matrix: Weight, x: Tensor, y: Tensor, product: Callable[[Weight, Tensor], Tensor] = matmul
@@ -72,7 +72,7 @@ class Adapters:
         rows, *inner = like.shape
         if self.batch is None or rows not in (TOKENS, OUTPUTS):  # Such rows belong to no request.
             return []
-        self.sites[site] = matrix.shape
+        self.sites[site] = matrix
         terms = []
         for factors in self.members:
             if term := factors.terms.get(site):
@@ -82,9 +82,10 @@ class Adapters:
         return terms
 
 
-def _packed(values: NDArray[np.float32], backend: Backend) -> Weight:
+def _packed(values: NDArray[np.float32], device: int, backend: Backend) -> Weight:
     element, data = _narrowed(np.ascontiguousarray(values))
     weight = Weight(element.code, values.shape)
+    weight.place(device)
     weight.pack(backend, data.view(np.uint8))
     return weight
 

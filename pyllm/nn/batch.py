@@ -2,14 +2,15 @@
 
 import functools
 
-from pyllm._graph import TOKENS, Graph, Tensor
+from pyllm._graph import CPU, TOKENS, Graph, Tensor
 
 
 class Batch:
-    """A new graph and its inputs, each of which is added when it is first asked for."""
+    """A new graph and its inputs, each of which is added when it is first asked for. It starts on `device`."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: int = CPU) -> None:
         self.graph = Graph()
+        self.graph.continue_on(device)
         self.inputs: dict[str, Tensor] = {}
         self.tokens = self.input("tokens", integer=True)
 

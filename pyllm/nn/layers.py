@@ -29,7 +29,10 @@ class Linear:
     ) -> None:
         self.name = weights.prefix
         stack = (heads,) if heads else ()
-        self.matrix = (weights if tied is None or weights.expects("weight") else tied).matrix(*stack, outputs, inputs)
+        shape = *stack, outputs, inputs
+        self.matrix = (
+            weights.matrix(*shape) if not tied or weights.expects("weight") else weights.tied_matrix(tied, *shape)
+        )
         has_scale = "scale" in weights and weights.shape("scale") == (1,)  # A longer one is a family's own.
         self.scale = weights.floats("scale", 1) if has_scale else None
         self.bias = weights.optional("bias", *stack, outputs)
@@ -62,8 +65,8 @@ class ExpertLinear:
     def __init__(self, weights: Weights, experts: int, inputs: int, outputs: int) -> None:
         self.name = weights.prefix
         self.matrices = weights.matrix(experts, outputs, inputs)
-        self.scales = weights.optional("scale", experts, 1)
-        self.biases = weights.optional("bias", experts, outputs)
+        self.scales = weights.per_expert("scale", experts, 1)
+        self.biases = weights.per_expert("bias", experts, outputs)
         self._adapters = weights.adapters
 
     def __call__(self, x: Tensor, choices: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ class Claim:
     type: TensorType
     weight: Weight
     is_multiplied: bool = False
+    is_table: bool = False
     is_floats: bool = False
 
     @property
@@ -45,6 +46,8 @@ class Weights:
     ) -> None:
         self.adapters = Adapters()
         self.claims: dict[str, Claim] = {}
+        self.ties: dict[str, str] = {}
+        """For each matrix that the checkpoint lacks, the tensor that serves as it."""
         self.prefix = ""
         self.unused = set(tensors)
         """The checkpoint's tensors that nothing has asked for."""
@@ -80,9 +83,17 @@ class Weights:
         claim.is_multiplied = True
         return claim.weight
 
+    def tied_matrix(self, source: Weights, *shape: int) -> Weight:
+        """As `matrix`, with the values of another's weight. The two share it unless they are on different devices."""
+        name = self.name("weight")
+        self.ties[name] = source.name("weight")
+        return self.claims[name].weight if name in self.claims else source.matrix(*shape)
+
     def table(self, rows: int, width: int) -> Weight:
         """The weight, for looking up rows."""
-        return self._claim("weight", (rows, width), self._matrix_type).weight
+        claim = self._claim("weight", (rows, width), self._matrix_type)
+        claim.is_table = True
+        return claim.weight
 
     def floats(self, part: str, *shape: int) -> Weight:
         """A tensor as floats, for any op but a product."""
@@ -93,6 +104,10 @@ class Weights:
     def optional(self, part: str, *shape: int) -> Weight | None:
         """As `floats`, if the checkpoint has the tensor or must have it."""
         return self.floats(part, *shape) if self.expects(part) else None
+
+    def per_expert(self, part: str, experts: int, width: int) -> Weight | None:
+        """As `optional`, for looking up the rows of chosen experts. It goes to the same device as they do."""
+        return self._claim(part, (experts, width), lambda _: F32).weight if self.expects(part) else None
 
     def transposed(self, part: str, rows: int, columns: int) -> Weight:
         """As `floats`, but a stored [rows, columns] becomes [columns, rows]."""
@@ -123,6 +138,22 @@ class Weights:
     def ignore(self) -> None:
         """Says that the tensors under this prefix are known, and not needed."""
         self.unused -= {name for name in self.unused if f"{name}.".startswith(f"{self.prefix}.")}
+
+    def placeable(self) -> dict[str, Claim]:
+        """The matrices and tables that can go to a GPU, in the order of their claims, and tied ones last."""
+        claims = {name: claim for name, claim in self.claims.items() if not claim.is_floats and name not in self.ties}
+        return claims | {name: claims[source] for name, source in self.ties.items() if source in claims}
+
+    def place(self, devices: Mapping[str, int]) -> None:
+        """Gives each of `placeable` its device, for the graphs that are built from now on."""
+        for name, source in self.ties.items():
+            claim, is_shared = self.claims[source], devices.get(name) == devices.get(source)
+            claim.is_multiplied = is_shared or not claim.is_table
+            self.claims.pop(name, None)
+            if not is_shared:
+                self.claims[name] = Claim(claim.stored, claim.type, Weight(claim.type.code, claim.weight.shape), True)
+        for name in devices.keys() & self.claims.keys():
+            self.claims[name].weight.place(devices[name])
 
     def _claim(self, part: str, shape: tuple[int, ...], choose_type: Callable[[StoredTensor], TensorType]) -> Claim:
         stored, name = self.stored(part, *shape), self.name(part)

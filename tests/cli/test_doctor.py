@@ -10,7 +10,6 @@ def test_the_report(cli, monkeypatch):
     monkeypatch.delenv("PYLLM_ISA", raising=False)
     report = json.loads(cli("doctor", "--json").out)
     assert (report["instruction_set"], report["threads"]) == (instruction_sets()[0], default_threads())
-    assert "no CUDA backend" in cli("doctor").out
     monkeypatch.setenv("PYLLM_ISA", "portable")
     assert json.loads(cli("doctor", "--json").out)["instruction_set"] == "portable"
 

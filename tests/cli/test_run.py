@@ -145,7 +145,7 @@ def test_a_warning_is_one_line_and_comes_once(cli, path):
     ("flags", "cause"),
     [
         ("", "the prompt is empty"),
-        ("Hi -ngl 99", "-ngl 99 needs a GPU"),
+        ("Hi -ngl 99 --device cpu", "n_gpu_layers=99 contradicts"),
         ("Hi -fa off", "-fa takes on or auto"),
         ("Hi -ctk f32", "-ctk is f32 and -ctv is f16"),
         ("Hi -ctk q8_0 -ctv q8_0", "q8_0"),

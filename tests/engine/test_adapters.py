@@ -40,8 +40,8 @@ def steps(monkeypatch):
     """For each step that has run, its program and its number of output rows."""
     seen, run = [], Program.run
 
-    def record(program, batch, results, numbers):
-        count = run(program, batch, results, numbers)
+    def record(program, *arguments):
+        count = run(program, *arguments)
         seen.append((program, count))
         return count
 

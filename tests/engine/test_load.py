@@ -225,8 +225,6 @@ def test_a_file_without_weights_or_an_architecture(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"device": "cuda"}, UnsupportedError, "CUDA"),
-        ({"device": "CUDA:1"}, UnsupportedError, "CUDA"),
         ({"device": "tpu"}, ArgumentError, "device"),
         ({"quantize": "q3"}, ArgumentError, "quantize"),
         ({"repack": "no"}, ArgumentError, "repack"),

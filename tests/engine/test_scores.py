@@ -39,10 +39,10 @@ def steps(monkeypatch):
     monkeypatch.setattr(program, "_MOST_LOGITS", 8 * VOCAB_SIZE)
     sizes, run = [], program.Program.run
 
-    def spy(self, batch, results, numbers):
+    def spy(self, batch, results, *others):
         if results is None:
             sizes.append((sum(len(work.tokens) for work in batch), sum(work.wanted for work in batch)))
-        return run(self, batch, results, numbers)
+        return run(self, batch, results, *others)
 
     monkeypatch.setattr(program.Program, "run", spy)
     return sizes
