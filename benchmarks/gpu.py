@@ -140,6 +140,8 @@ def main() -> None:
         print(json.dumps(report, indent=2))
     else:
         print_report(report)
+    if not options.tiny and any(report[test]["share"] < report[test]["target"] for test in ("decode", "prompt")):
+        sys.exit("a target was missed")
 
 
 if __name__ == "__main__":

@@ -93,7 +93,10 @@ class Graph:
     def operations(self) -> list[tuple[str, int, str]]:
         """The name of each op in order, its device, and the reason for that, such as "its weight is there"."""
 
-    def cache_bytes(self, type: int, length: int) -> list[int]:
+    def check_shift(self) -> None:
+        """Raises, with the reason, if its sequences cannot be shifted."""
+
+    def cache_bytes(self, type: tuple[int, int], length: int) -> list[int]:
         """What one sequence keeps, by device."""
 
     def buffer_bytes(self, outputs: Sequence[Tensor], max_tokens: int, max_outputs: int = 0) -> list[int]:
@@ -105,7 +108,7 @@ class Graph:
         """Integers [tokens]: where each token is in its sequence."""
 
     def cost(
-        self, *, sequences: int, length: int, tokens: int, outputs: int, cache_type: int
+        self, *, sequences: int, length: int, tokens: int, outputs: int, cache_type: tuple[int, int]
     ) -> tuple[dict[int, float], float]:
         """The operations by type, and the bytes to read, when each sequence of `length` gets `tokens` more."""
 

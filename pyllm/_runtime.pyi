@@ -11,17 +11,24 @@ from pyllm._graph import Backend, Graph, Tensor
 
 @final
 class Cache:
-    """The pages and recurrent states of a graph's sequences. `type` is the GGUF id of F16 or F32.
+    """The pages and recurrent states of a graph's sequences. `type` is a GGUF id, or that of keys and that of values.
 
     If any are on a GPU, it needs the backend of the plans that will use it.
     """
 
-    def __new__(cls, graph: Graph, type: int, max_bytes: int, backend: Backend | None = None) -> Cache: ...
+    def __new__(
+        cls, graph: Graph, type: int | tuple[int, int], max_bytes: int, backend: Backend | None = None
+    ) -> Cache: ...
     @property
     def used_bytes(self) -> int: ...
     @property
     def forgets(self) -> bool:
         """Whether it has windows or recurrent states, so that not every rewind is possible."""
+
+    @property
+    def has_windows(self) -> bool: ...
+    def bytes_of(self, sequences: Iterable[Sequence]) -> int:
+        """What these hold together."""
 
     def trim(self) -> None:
         """Gives back the memory of pages that no sequence uses."""
@@ -30,9 +37,9 @@ class Cache:
 
 @final
 class Sequence:
-    """The memory of some tokens: none at first, or those of `source`, whose pages it shares."""
+    """The memory of some tokens: none at first, or the first `length` of `source`, whose pages it shares."""
 
-    def __new__(cls, cache: Cache, source: Sequence | None = None) -> Sequence: ...
+    def __new__(cls, cache: Cache, source: Sequence | None = None, length: int | None = None) -> Sequence: ...
     def __len__(self) -> int: ...
     def clear(self) -> None:
         """Lets go of everything at once, a source too. A traceback may keep the object itself for long."""
@@ -41,10 +48,16 @@ class Sequence:
     def attach(self, source: Sequence) -> None:
         """Gives an empty sequence a copy of an encoder's to attend to."""
 
+    def attached(self) -> Sequence | None:
+        """A copy of that."""
+
     def can_rewind(self, length: int) -> bool:
-        """Always true of 0. Straight after a step, also of the length before it."""
+        """Always true of 0. Straight after a step, also of the length before it and of its marks."""
 
     def rewind(self, length: int) -> None: ...
+    def shift(self, graph: Graph, start: int, count: int) -> None: ...
+    def save(self, graph: Graph, write: Callable[[bytes], object]) -> None: ...
+    def restore(self, graph: Graph, length: int, read: Callable[[int], bytes]) -> None: ...
 
 @final
 class Plan:
@@ -74,12 +87,14 @@ class Plan:
         outputs: _Items[NDArray[Any]] | None = None,
         samplings: _Items[Sampling] = (),
         more_follows: bool = False,
+        marks: _Items[int] = (),
     ) -> list[NDArray[Any]]:
         """Runs one step and returns the outputs, which are written to `outputs` if that is given.
 
         `on_eval` gets the number and a copy of each observed tensor, and may return a replacement. A plan that
         samples takes one of `samplings` for each output row. With `more_follows`, a step with no outputs may return
-        while GPUs still work on it, and a later step of the backend then raises what went wrong.
+        while GPUs still work on it, and a later step of the backend then raises what went wrong. `marks` are the
+        rows, in order, just after which their sequences must be able to end.
         """
 
 MAX_RANKED: int
@@ -88,7 +103,9 @@ MAX_RANKED: int
 class Samplers:
     """A run of samplers as the core reads them. Each description has a "kind", and the fields of pyllm.h for that."""
 
-    def __new__(cls, vocabulary_size: int, descriptions: Iterable[dict[str, Any]]) -> Samplers: ...
+    def __new__(cls, vocabulary_size: int, descriptions: Iterable[dict[str, Any]], completion: int = 0) -> Samplers:
+        """Each `completion`, below 2 ** 24, draws other random numbers from the same seeds."""
+
     @property
     def vocabulary_size(self) -> int: ...
 

@@ -14,6 +14,7 @@ from pathlib import Path
 _PROJECT = Path(__file__).resolve().parents[1] / "csrc/cuda"
 _USUAL_TOOLKIT = "/usr/local/cuda"
 _LIBRARY = "libpyllm_cuda.so"
+_OLDEST_TOOLKIT = 12
 _OLDEST = 80  # The kernels need its tensor-core instructions.
 _LOG_LINES = 40
 _SWITCHES = {"": "AUTO", "AUTO": "AUTO"}
@@ -139,6 +140,8 @@ def attempt(options: argparse.Namespace, switch: str) -> dict[str, str]:
             return record | {"status": "no compiler"}
         record["architectures"] = ",".join(options.architectures)
         record["compiler"] = compiler_version(compiler)
+        if (major := record["compiler"].partition(".")[0]).isdecimal() and int(major) < _OLDEST_TOOLKIT:
+            raise BuildError(f"pyllm needs CUDA {_OLDEST_TOOLKIT} or later, and this nvcc is {record['compiler']}")
         names: list[str] = []
         for name in options.architectures:
             names += native_architectures() if name == "native" else [name]

@@ -158,8 +158,12 @@ std::vector<Tensor> inputs_of(const GraphPointer &graph) {
     return inputs;
 }
 
-py::tuple cost_of(Graph &graph, int sequences, int length, int tokens, int outputs, int cache_type) {
-    pyllm_step_size step{sequences, length, tokens, outputs, static_cast<pyllm_type>(cache_type)};
+pyllm_cache_type to_cache_type(std::pair<int, int> codes) {
+    return {static_cast<pyllm_type>(codes.first), static_cast<pyllm_type>(codes.second)};
+}
+
+py::tuple cost_of(Graph &graph, int sequences, int length, int tokens, int outputs, std::pair<int, int> cache_type) {
+    pyllm_step_size step{sequences, length, tokens, outputs, to_cache_type(cache_type)};
     pyllm_cost cost = pyllm_graph_cost(graph.pointer, &step);
     py::dict operations;
     for (size_t type = 0; type < std::size(cost.operations); type++)
@@ -177,10 +181,10 @@ py::list operations_of(Graph &graph) {
     return operations;
 }
 
-std::vector<size_t> cache_bytes(Graph &graph, int type, int32_t length) {
+std::vector<size_t> cache_bytes(Graph &graph, std::pair<int, int> type, int32_t length) {
     std::vector<size_t> bytes;
     for (int device = 0; device < PYLLM_MAX_DEVICES; device++)
-        bytes.push_back(pyllm_graph_cache_bytes(graph.pointer, static_cast<pyllm_type>(type), length, device));
+        bytes.push_back(pyllm_graph_cache_bytes(graph.pointer, to_cache_type(type), length, device));
     return bytes;
 }
 
@@ -282,6 +286,7 @@ void bind_tensors(py::module_ &module) {
             "device"_a)
         .def("cache_bytes", cache_bytes, "type"_a, "length"_a)
         .def("buffer_bytes", buffer_bytes, "outputs"_a, "max_tokens"_a, "max_outputs"_a = 0)
+        .def("check_shift", [](Graph &self) { check(pyllm_graph_check_shift(self.pointer)); })
         .def_property_readonly("operations", operations_of)
         .def("cost", cost_of, py::kw_only(), "sequences"_a, "length"_a, "tokens"_a, "outputs"_a, "cache_type"_a)
         .def_property_readonly("block", [](Graph &self) { return pyllm_graph_block(self.pointer); })

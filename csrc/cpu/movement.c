@@ -68,6 +68,6 @@ void cpu_neighbours(const pyllm_tensor *node, struct row row) {
         else
             memcpy(target, old_state(node, sequence) + (before + token) * width, bytes);
     }
-    if (before && !after && own == sequence->token_count - 1)
-        memcpy(new_state(node, sequence), result + width, before * bytes);
+    if (before && !after && ends_state(row.step, row.index))
+        memcpy(new_state(node, row.step, row.index), result + width, before * bytes);
 }

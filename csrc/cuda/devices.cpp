@@ -34,9 +34,13 @@ pyllm_gpu_description describe_gpu(int device) {
                         std::to_string(properties.major) + "." + std::to_string(properties.minor);
     if (properties.major < 8)
         throw Failure{PYLLM_DEVICE_ERROR, which + ", and pyllm needs 8.0 or later"};
-    check(cudaSetDevice(device - 1), "select a GPU");
+    check(cudaSetDevice(device - 1), "start on a GPU");
     if (cudaError_t error = try_loading_kernels(); error != cudaSuccess) {
         tolerate(error);
+        if (error == cudaErrorMemoryAllocation)
+            throw Failure{PYLLM_OUT_OF_MEMORY,
+                          "cuda:" + std::to_string(device - 1) +
+                              " has no memory left even for pyllm's kernels; other programs hold it"};
         throw Failure{PYLLM_DEVICE_ERROR, which + ", and cannot load pyllm's kernels: " + cudaGetErrorString(error) +
                                               "; PYLLM_CUDA_ARCHITECTURES says what they are built for"};
     }

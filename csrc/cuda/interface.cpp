@@ -1,10 +1,22 @@
 // The library's one entry point. No exception passes from here into the core.
+#include <unistd.h>
+
+#include <atomic>
+
 #include "cuda/devices.hpp"
 #include "cuda/program.hpp"
 
 namespace {
 
+std::atomic<pid_t> starter; // the process that started the driver, if any did
+
+// The driver's state does not survive a fork, and a child must not even free what it inherited.
+bool is_forked() { return starter && starter != getpid(); }
+
 template <typename Action> pyllm_status attempt(Action act) noexcept {
+    if (is_forked())
+        return FAIL(PYLLM_DEVICE_ERROR, "CUDA cannot be used in a fork of a process that had used it; "
+                                        "start workers with multiprocessing's \"spawn\" method");
     try {
         act();
         return PYLLM_OK;
@@ -26,7 +38,10 @@ template <typename Action> pyllm_status attempt_on(queue *owner, Action act) noe
 }
 
 pyllm_status count(int *result) {
-    return attempt([&] { *result = count_gpus(); });
+    return attempt([&] {
+        *result = count_gpus();
+        starter = getpid();
+    });
 }
 
 pyllm_status describe(int device, pyllm_gpu_description *result) {
@@ -41,13 +56,18 @@ pyllm_status open(int device, queue **result) {
     return attempt([&] { *result = new queue(device); });
 }
 
-void close(queue *owner) { delete owner; }
+void close_queue(queue *owner) {
+    if (!is_forked())
+        delete owner;
+}
 
 pyllm_status allocate(queue *owner, size_t bytes, const char *purpose, const char *advice, char **result) {
     return attempt_on(owner, [&] { *result = owner->allocate(bytes, purpose, advice); });
 }
 
 void release(queue *owner, char *memory) {
+    if (is_forked())
+        return;
     std::lock_guard lock(owner->mutex);
     owner->release(memory);
 }
@@ -63,13 +83,17 @@ pyllm_status download(queue *owner, host_rows target, const char *source) {
 pyllm_status copy(queue *to, char *target, queue *from, const char *source, size_t bytes) {
     if (to == from)
         return attempt_on(to, [&] { to->copy(target, *to, source, bytes); });
-    std::scoped_lock lock(to->mutex, from->mutex);
-    return attempt([&] { to->copy(target, *from, source, bytes); });
+    return attempt([&] {
+        std::scoped_lock lock(to->mutex, from->mutex);
+        to->copy(target, *from, source, bytes);
+    });
 }
 
 pyllm_status finish(queue *owner) {
-    std::lock_guard lock(owner->mutex);
-    return attempt([&] { owner->finish(); });
+    return attempt([&] {
+        std::lock_guard lock(owner->mutex);
+        owner->finish();
+    });
 }
 
 pyllm_status pack(queue *owner, const pyllm_weight *weight, const char *data, char **result) {
@@ -81,6 +105,8 @@ pyllm_status compile(queue *owner, const stage *stages, int stage_count, program
 }
 
 void discard(program *compiled) {
+    if (is_forked())
+        return;
     std::lock_guard lock(compiled->owner.mutex);
     delete compiled;
 }
@@ -93,8 +119,8 @@ pyllm_status run(program *compiled, int first_stage, int end_stage, const step *
     return attempt_on(&compiled->owner, [&] { compiled->run(first_stage, end_stage, *host); });
 }
 
-const gpu_interface INTERFACE = {count,           describe, ceilings, open,       close,  allocate,
-                                 release,         upload,   download, copy,       finish, pack,
+const gpu_interface INTERFACE = {count,           describe, ceilings, open,       close_queue, allocate,
+                                 release,         upload,   download, copy,       finish,      pack,
                                  workspace_bytes, compile,  discard,  begin_step, run};
 
 } // namespace

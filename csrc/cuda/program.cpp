@@ -1,14 +1,18 @@
 #include "cuda/program.hpp"
 
+#include <cstdlib>
 #include <utility>
 
 // With more tokens than this, launching costs little beside the work, and attention has enough to do without a split.
 constexpr int FEW_TOKENS = 64;
-constexpr size_t MOST_REPLAYED_SHAPES = 64, MOST_PARTIAL_BYTES = 256 << 20;
+constexpr size_t MOST_REPLAYED_SHAPES = 64;
+constexpr int64_t MOST_PARTIAL_BYTES = 256 << 20;
 
 program::program(queue &on, const stage *all, int count)
     : owner(on), stages(count), ops(on, "a plan"), description(on, "a step's page tables"), partials(on, "attention"),
       samplings(on, "sampling") {
+    const char *graphs = getenv("PYLLM_CUDA_GRAPHS");
+    captures = !graphs || strcmp(graphs, "0");
     std::vector<RowOp> row_ops;
     std::vector<std::pair<int, Chain>> chains;
     for (int number = 0; number < count; number++) {
@@ -38,35 +42,40 @@ program::program(queue &on, const stage *all, int count)
     }
 }
 
-// Splitting attention over its spans changes no bits, so it is simply left out if there is no room for it.
-void program::choose_spans(const step &host) {
-    int64_t tokens = host.row_counts[PYLLM_ROWS_TOKENS], longest = 0, spans = 1;
-    for (const step_sequence *each = host.sequences; each < host.sequences + host.sequence_count; each++) {
-        const pyllm_sequence *memory = each->memory;
-        longest =
-            larger(longest, larger(memory->length + each->token_count, memory->source ? memory->source->length : 0));
+// Splitting attention over its spans changes no bits, so it is simply left out where there is no room for it.
+program::Splits program::choose_splits(const step &host) {
+    Splits splits = {std::vector<Partials>(host.sequence_count)};
+    int64_t used = 0, slot_bytes = partial_floats_per_span * sizeof(float);
+    for (int index = 0; index < host.sequence_count && slot_bytes; index++) {
+        const pyllm_sequence *memory = host.sequences[index].memory;
+        int64_t tokens = host.sequences[index].token_count;
+        int spans = divide_up(larger(memory->length + tokens, memory->source ? memory->source->length : 0), SPAN);
+        if (spans == 1 || tokens > FEW_TOKENS || (used + tokens * spans) * slot_bytes > MOST_PARTIAL_BYTES)
+            continue;
+        splits.of_sequences[index] = {int(used), spans};
+        used += tokens * spans;
+        splits.count++;
+        while (splits.most_spans < spans) // in powers of two, so that a replay lasts
+            splits.most_spans *= 2;
     }
-    while (spans * SPAN < longest) // in powers of two, so that a replay lasts
-        spans *= 2;
-    size_t bytes = tokens * spans * partial_floats_per_span * sizeof(float);
-    if (spans == 1 || tokens > FEW_TOKENS || bytes > MOST_PARTIAL_BYTES)
-        return;
     try {
-        current.partials = reinterpret_cast<float *>(partials.reserve(bytes));
-        current.most_spans = spans;
+        splits.memory = reinterpret_cast<float *>(partials.reserve(used * slot_bytes));
     } catch (const Failure &failure) {
         if (failure.status != PYLLM_OUT_OF_MEMORY)
             throw;
+        return {std::vector<Partials>(host.sequence_count)};
     }
+    return splits;
 }
 
 // A shape is captured when it comes a second time, because many never do.
 void program::choose_replays() {
     const int *rows = current.row_counts;
     current_replays = nullptr;
-    if (rows[PYLLM_ROWS_TOKENS] > FEW_TOKENS)
+    if (rows[PYLLM_ROWS_TOKENS] > FEW_TOKENS || !captures)
         return;
-    Key key = {rows[PYLLM_ROWS_TOKENS], rows[PYLLM_ROWS_OUTPUTS],   current.sequence_count,     current.cache_type,
+    Key key = {rows[PYLLM_ROWS_TOKENS], rows[PYLLM_ROWS_OUTPUTS],   current.sequence_count,
+               current.cache_type.keys, current.cache_type.values,  current.split_count,
                current.most_spans,      intptr_t(current.partials), intptr_t(current.sequences)};
     if (auto known = replays.find(key); known != replays.end()) {
         current_replays = &known->second;
@@ -78,8 +87,11 @@ void program::choose_replays() {
 }
 
 void program::begin_step(const step &host) {
-    current = send_step(owner, host, parcel, description);
-    choose_spans(host);
+    const Splits splits = choose_splits(host);
+    current = send_step(owner, host, splits.of_sequences, parcel, description);
+    current.split_count = splits.count;
+    current.most_spans = splits.most_spans;
+    current.partials = splits.memory;
     choose_replays();
 }
 
@@ -107,9 +119,14 @@ void program::run(int first_stage, int end_stage, const step &host) {
     const kernel *sampler = stages[first_stage].sampler;
     if (current_replays && !sampler) {
         Replay &replay = (*current_replays)[first_stage];
-        if (!replay)
-            capture(first_stage, end_stage, replay);
-        return check(cudaGraphLaunch(replay, owner.target().stream), "replay a graph");
+        try {
+            if (!replay && captures)
+                capture(first_stage, end_stage, replay);
+        } catch (const Failure &) { // Graphs only save time. If the fault is the device's, plain launches meet it too.
+            captures = false;
+        }
+        if (replay)
+            return check(cudaGraphLaunch(replay, owner.target().stream), "replay a graph");
     }
     launch(first_stage, end_stage);
     if (sampler)

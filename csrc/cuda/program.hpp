@@ -19,12 +19,18 @@ struct program {
 
   private:
     // All that a launch's arguments and shape depend on.
-    using Key = std::array<intptr_t, 7>;
+    using Key = std::array<intptr_t, 9>;
     using Replay = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
     struct Stage {
         std::vector<Launch> launches;
         const kernel *sampler = nullptr;
+    };
+
+    struct Splits {
+        std::vector<Partials> of_sequences;
+        int count = 0, most_spans = 1;
+        float *memory = nullptr;
     };
 
     std::vector<Stage> stages;
@@ -34,8 +40,9 @@ struct program {
     Step current = {};
     std::map<Key, std::map<int, Replay>> replays; // and then by the first stage
     std::map<int, Replay> *current_replays = nullptr;
+    bool captures;
 
-    void choose_spans(const step &host);
+    Splits choose_splits(const step &host);
     void choose_replays();
     void launch(int first_stage, int end_stage);
     void capture(int first_stage, int end_stage, Replay &replay);
@@ -49,7 +56,7 @@ size_t workspace_bytes(const kernel *kernel, int64_t max_rows);
 std::vector<Launch> describe_wide_stage(queue &owner, const stage &wide);
 
 // step.cpp: sends the batch to the GPU.
-Step send_step(queue &owner, const step &host, Parcel &parcel, Buffer &buffer);
+Step send_step(queue &owner, const step &host, const std::vector<Partials> &partials, Parcel &parcel, Buffer &buffer);
 
 // sampling.cpp: sends each row's samplers, runs them, and asks for their results.
 void sample(queue &owner, const kernel &sampler, const step &host, Parcel &parcel, Buffer &buffer);

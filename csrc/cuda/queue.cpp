@@ -29,6 +29,8 @@ char *Staging::take(size_t bytes) {
 }
 
 void Staging::reuse() {
+    auto is_oversized = [](const Chunk &chunk) { return chunk.bytes > MOST_STAGED_BYTES && !chunk.used; };
+    chunks.erase(std::remove_if(chunks.begin(), chunks.end(), is_oversized), chunks.end());
     for (Chunk &chunk : chunks)
         chunk.used = 0;
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "graph/graph.h"
+#include "memory/sheet.h"
 
 static double rows_of(const pyllm_tensor *node, const pyllm_step_size *step) {
     if (node->layout.rows == PYLLM_ROWS_NONE)
@@ -22,16 +23,17 @@ static void add_attention(pyllm_cost *cost, const pyllm_tensor *node, const pyll
     int64_t end = (int64_t)step->length + step->tokens;
     double pairs = 0;
     for (int64_t position = step->length; position < end; position++) {
-        struct range visible = visible_from(layer, position, end);
+        struct range visible = visible_from(layer, position, 0, end);
         pairs += visible.end - visible.first;
     }
-    double positions = end - visible_from(layer, step->length, end).first;
-    int64_t cached = layer->key_size + (layer->is_latent ? 0 : layer->value_size);
+    double positions = end - visible_from(layer, step->length, 0, end).first;
+    int64_t cached = vector_bytes(sheet_of(layer, step->cache_type, 0, false)) +
+                     !layer->is_latent * vector_bytes(sheet_of(layer, step->cache_type, 0, true));
     double products = pairs * (last_size(node->inputs[0]) + last_size(node));
     if (node->op == PYLLM_OP_EXPANDED_ATTENTION)
         products += positions * layer->value_size * (last_size(node->inputs[2]) + last_size(node));
     cost->operations[PYLLM_F32] += 2 * products * step->sequences * row_vectors(node);
-    cost->bytes += positions * step->sequences * pyllm_row_bytes(step->cache_type, layer->heads * cached);
+    cost->bytes += positions * step->sequences * layer->heads * cached;
 }
 
 static void add_scan(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step, int64_t size) {

@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 #include "graph/backend.h"
-#include "memory/cache.h"
+#include "memory/sequence.h"
 
 pyllm_status pyllm_graph_create(pyllm_graph **graph) {
     if (!(*graph = calloc(1, sizeof **graph)))
@@ -189,16 +189,20 @@ pyllm_status pyllm_attention(pyllm_tensor *queries, pyllm_tensor *keys, pyllm_te
     return status;
 }
 
-pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_backend *backend, pyllm_type type, size_t max_bytes,
-                                pyllm_cache **cache) {
+pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_backend *backend, pyllm_cache_type type,
+                                size_t max_bytes, pyllm_cache **cache) {
     return cache_create(&graph->memory, backend ? &backend->queues : NULL, type, max_bytes, cache);
 }
 
-size_t pyllm_graph_cache_bytes(const pyllm_graph *graph, pyllm_type type, int32_t length, int device) {
+size_t pyllm_graph_cache_bytes(const pyllm_graph *graph, pyllm_cache_type type, int32_t length, int device) {
     size_t bytes = 0;
-    for (int pool = 0; pool <= STATE_POOL && check_device(device) == PYLLM_OK; pool++) {
-        size_t part = part_bytes(&graph->memory, type, pool, device);
-        bytes += pages_needed(&graph->memory, pool, length) * (device ? gpu_allocation_bytes(part) : part);
-    }
+    for (int pool = 0; pool <= STATE_POOL && check_device(device) == PYLLM_OK; pool++)
+        bytes += pages_needed(&graph->memory, pool, length) * part_bytes(&graph->memory, type, pool, device);
     return bytes;
+}
+
+pyllm_status check_idle_sequence(const pyllm_sequence *sequence, const pyllm_graph *graph) {
+    REQUIRE(!sequence->in_step, "the sequence is in a step");
+    REQUIRE(layouts_agree(&sequence->cache->layout, &graph->memory), "the cache was made for another graph");
+    return PYLLM_OK;
 }

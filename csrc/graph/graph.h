@@ -55,6 +55,14 @@ struct pyllm_graph {
     for (int index = 0; index < MAX_INPUTS; index++) \
         if ((node)->inputs[index])
 
+#define EACH_CACHE_WRITE(node, graph)                                   \
+    for (const pyllm_tensor *node = pyllm_graph_tensor(graph, 0); node; \
+         node = pyllm_graph_tensor(graph, node->index + 1))             \
+        if (node->op == PYLLM_OP_CACHE_WRITE)
+
+/* That its cache serves the graph, and that it is in no step. */
+pyllm_status check_idle_sequence(const pyllm_sequence *sequence, const pyllm_graph *graph);
+
 /* Adds a copy of `tensor`, whose layout and strides are already right. */
 pyllm_status graph_append(pyllm_graph *graph, const pyllm_tensor *tensor, pyllm_tensor **result);
 

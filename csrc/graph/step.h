@@ -14,9 +14,10 @@ struct step {
     int32_t sequence_count;
     const struct step_sequence *sequences;
     const int32_t *positions, *sequence_of; /* for each token */
+    struct page **states;                   /* for each token, the one that it is written to, if the cache has any */
     const int32_t *output_rows;
     pyllm_sampling *const *samplings; /* for each output row */
-    pyllm_type cache_type;
+    pyllm_cache_type cache_type;
 
     char *scratch; /* a block for each thread */
     size_t scratch_stride;
@@ -71,16 +72,22 @@ INLINE struct range visible_range(const struct step *step, const struct cache_la
     const struct step_sequence *sequence = sequence_of(step, row);
     if (layer->is_in_source)
         return (struct range){0, sequence->memory->source->length};
-    return visible_from(layer, step->positions[row], sequence->memory->length + sequence->token_count);
+    return visible_from(layer, step->positions[row], sequence->memory->tables[layer->pool].floor,
+                        sequence->memory->length + sequence->token_count);
 }
 
-/* A node's part of a sequence's state as it was before the step, and where it goes afterwards. */
+/* A node's part of a sequence's state as it was before the step. */
 INLINE const float *old_state(const pyllm_tensor *node, const struct step_sequence *sequence) {
     const pyllm_sequence *memory = sequence->memory;
     return (memory->state ? (const float *)memory->state->parts[PYLLM_CPU] : memory->cache->empty_state) +
            node->state_offset;
 }
 
-INLINE float *new_state(const pyllm_tensor *node, const struct step_sequence *sequence) {
-    return (float *)sequence->memory->next_state->parts[PYLLM_CPU] + node->state_offset;
+/* Where it goes after token `row`. The tokens from one mark to the next share a state. */
+INLINE float *new_state(const pyllm_tensor *node, const struct step *step, int64_t row) {
+    return (float *)step->states[row]->parts[PYLLM_CPU] + node->state_offset;
+}
+
+INLINE bool ends_state(const struct step *step, int64_t row) {
+    return row + 1 == step->row_counts[PYLLM_ROWS_TOKENS] || step->states[row + 1] != step->states[row];
 }

@@ -93,6 +93,11 @@ PYLLM_API const char *pyllm_type_name(pyllm_type type);
 /* 0 unless `columns` is a whole number of the type's blocks. */
 PYLLM_API size_t pyllm_row_bytes(pyllm_type type, int64_t columns);
 
+/* Each is F32, F16, Q8_0 or Q4_0. Latent layers have only keys, and need the two to be the same. */
+typedef struct pyllm_cache_type {
+    pyllm_type keys, values;
+} pyllm_cache_type;
+
 /* ---- Backends ---- */
 
 /* Threads with their kernels, and a queue on each GPU that is used through them. */
@@ -356,7 +361,7 @@ PYLLM_API pyllm_status pyllm_reinterpret(pyllm_tensor *x, pyllm_type type, pyllm
 /* A step in which each of some sequences of `length` tokens gets `tokens` more, and `outputs` of those are wanted. */
 typedef struct pyllm_step_size {
     int32_t sequences, length, tokens, outputs;
-    pyllm_type cache_type;
+    pyllm_cache_type cache_type;
 } pyllm_step_size;
 
 /* What the products, attention and scans of a step cannot do without. */
@@ -372,10 +377,10 @@ PYLLM_API pyllm_cost pyllm_graph_cost(const pyllm_graph *graph, const pyllm_step
 typedef struct pyllm_cache pyllm_cache;
 typedef struct pyllm_sequence pyllm_sequence;
 
-/* The F16 or F32 pages of the attention layers of `graph`, and its recurrent states, which are always F32. It takes
+/* The pages of the attention layers of `graph`, and its recurrent states, which are always F32. It takes
  * memory as they fill, up to `max_bytes` on all devices together. If any are on a GPU, it needs the backend of the
  * plans that will use it. Otherwise that may be NULL. */
-PYLLM_API pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_backend *backend, pyllm_type type,
+PYLLM_API pyllm_status pyllm_cache_create(const pyllm_graph *graph, pyllm_backend *backend, pyllm_cache_type type,
                                           size_t max_bytes, pyllm_cache **cache);
 PYLLM_API void pyllm_cache_free(pyllm_cache *cache);
 PYLLM_API size_t pyllm_cache_used_bytes(const pyllm_cache *cache);
@@ -387,26 +392,52 @@ PYLLM_API void pyllm_cache_trim(pyllm_cache *cache);
 PYLLM_API size_t pyllm_cache_bytes_for(const pyllm_cache *cache, int32_t length);
 
 /* The same for one device, without making a cache. */
-PYLLM_API size_t pyllm_graph_cache_bytes(const pyllm_graph *graph, pyllm_type type, int32_t length, int device);
+PYLLM_API size_t pyllm_graph_cache_bytes(const pyllm_graph *graph, pyllm_cache_type type, int32_t length, int device);
 
 PYLLM_API pyllm_status pyllm_sequence_create(pyllm_cache *cache, pyllm_sequence **sequence);
 PYLLM_API void pyllm_sequence_free(pyllm_sequence *sequence);
 PYLLM_API int32_t pyllm_sequence_length(const pyllm_sequence *sequence);
 
-/* A copy that shares its pages with `source` until either writes to one. */
-PYLLM_API pyllm_status pyllm_sequence_fork(const pyllm_sequence *source, pyllm_sequence **sequence);
+/* The memory that some sequences of one cache hold. What they share counts once. */
+PYLLM_API size_t pyllm_sequences_bytes(pyllm_sequence *const *sequences, int count);
+
+/* A copy of the first `length` tokens, to which `original` must be able to rewind. The two share their pages until
+ * either writes to one. */
+PYLLM_API pyllm_status pyllm_sequence_fork(const pyllm_sequence *original, int32_t length, pyllm_sequence **sequence);
 
 /* Trades the contents of two sequences of one cache: a fork can so take the place of its source. */
 PYLLM_API pyllm_status pyllm_sequence_swap(pyllm_sequence *first, pyllm_sequence *second);
 
 /* Gives an empty sequence a fork of `source` to attend to, as a decoder does to its encoder's. */
 PYLLM_API pyllm_status pyllm_sequence_attach(pyllm_sequence *sequence, const pyllm_sequence *source);
+PYLLM_API const pyllm_sequence *pyllm_sequence_source(const pyllm_sequence *sequence);
 
-/* A sequence can always go back to 0, and straight after a step to where that began. Other lengths may be out of reach
- * if its cache forgets: pages behind a window are let go, and a recurrent state is replaced. */
+/* A sequence can always go back to 0, and straight after a step to where that began and to its marks. Other lengths may
+ * be out of reach if its cache forgets: pages behind a window are let go, and a recurrent state is replaced. */
 PYLLM_API bool pyllm_cache_forgets(const pyllm_cache *cache);
+PYLLM_API bool pyllm_cache_has_windows(const pyllm_cache *cache);
 PYLLM_API bool pyllm_sequence_can_rewind(const pyllm_sequence *sequence, int32_t length);
 PYLLM_API pyllm_status pyllm_sequence_rewind(pyllm_sequence *sequence, int32_t length);
+
+/* Drops `count` tokens from `start` on, moves the later ones up, and rotates their keys back. What had left a layer's
+ * window stays out of it. `graph` is any that the cache serves, and says how its keys were rotated.
+ *
+ * Only the failure of a GPU can stop this halfway, and then leaves the sequence empty. */
+PYLLM_API pyllm_status pyllm_sequence_shift(pyllm_sequence *sequence, const pyllm_graph *graph, int32_t start,
+                                            int32_t count);
+
+/* Fails, with the reason, if the graph's sequences cannot be shifted. */
+PYLLM_API pyllm_status pyllm_graph_check_shift(const pyllm_graph *graph);
+
+/* Takes the next bytes, or supplies them. It returns false to give up. */
+typedef bool pyllm_stream(void *user, void *data, size_t bytes);
+
+/* What a sequence remembers, without its source, in a form that is the same on every device: docs/states.md has it.
+ * Only an empty sequence can be restored, and it stays empty if that fails. */
+PYLLM_API pyllm_status pyllm_sequence_save(const pyllm_sequence *sequence, const pyllm_graph *graph,
+                                           pyllm_stream *write, void *user);
+PYLLM_API pyllm_status pyllm_sequence_restore(pyllm_sequence *sequence, const pyllm_graph *graph, int32_t length,
+                                              pyllm_stream *read, void *user);
 
 /* ---- Sampling ---- */
 
@@ -555,6 +586,9 @@ typedef struct pyllm_batch {
     /* Lets a step with no outputs return while GPUs still work on it, so that the next can start on the first of them.
      * If it then fails, a later step of the same backend reports that, and the caller has to take both back. */
     bool more_follows;
+    /* Optional: the tokens, in ascending order, just after which a sequence must be able to end. Each takes a state. */
+    int32_t mark_count;
+    const int32_t *marks;
 } pyllm_batch;
 
 /* Hooks run on the calling thread, and return false to cancel the step. Any may be NULL. */

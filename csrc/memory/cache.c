@@ -25,10 +25,17 @@ static pyllm_status prepare_pools(pyllm_cache *cache, struct queues *queues) {
     return PYLLM_OK;
 }
 
-pyllm_status cache_create(const struct memory_layout *layout, struct queues *queues, pyllm_type type, size_t max_bytes,
-                          pyllm_cache **result) {
-    if (type != PYLLM_F16 && type != PYLLM_F32)
-        return FAIL(PYLLM_UNSUPPORTED, "the cache holds F16 or F32");
+static bool can_hold(pyllm_type type) {
+    return type == PYLLM_F32 || type == PYLLM_F16 || type == PYLLM_Q8_0 || type == PYLLM_Q4_0;
+}
+
+pyllm_status cache_create(const struct memory_layout *layout, struct queues *queues, pyllm_cache_type type,
+                          size_t max_bytes, pyllm_cache **result) {
+    if (!can_hold(type.keys) || !can_hold(type.values))
+        return FAIL(PYLLM_UNSUPPORTED, "the cache holds F32, F16, Q8_0 or Q4_0");
+    REQUIRE(!layout->has_latents || type.keys == type.values,
+            "in latent attention the keys are the values, so they cannot be %s and %s", pyllm_type_name(type.keys),
+            pyllm_type_name(type.values));
     pyllm_cache *cache = malloc(sizeof *cache);
     if (!cache)
         return FAIL_NO_MEMORY("a cache");
@@ -41,10 +48,11 @@ pyllm_status cache_create(const struct memory_layout *layout, struct queues *que
     return status;
 }
 
-static void release_gpu_parts(pyllm_cache *cache, struct page *page) {
+static void release_gpu_parts(pyllm_cache *cache, int pool, struct page *page) {
     EACH_GPU(device) {
         if (page->parts[device])
-            gpu->release(cache->queues->on[device], page->parts[device]);
+            give_part_back(&cache->slabs[pool][device], cache->queues->on[device], bytes_on(cache, pool, device),
+                           page->parts[device]);
         page->parts[device] = NULL;
     }
 }
@@ -54,7 +62,7 @@ void pyllm_cache_free(pyllm_cache *cache) {
         return;
     for (int pool = 0; cache->queues && pool <= STATE_POOL; pool++)
         for (struct page *page = cache->free_pages[pool]; page; page = page->next_free)
-            release_gpu_parts(cache, page);
+            release_gpu_parts(cache, pool, page);
     arena_free(&cache->page_data);
     arena_free(&cache->page_records);
     free(cache);
@@ -69,11 +77,15 @@ size_t pyllm_cache_bytes_for(const pyllm_cache *cache, int32_t length) {
     return bytes;
 }
 
-bool pyllm_cache_forgets(const pyllm_cache *cache) {
-    bool forgets = cache->page_bytes[STATE_POOL] > 0;
+bool pyllm_cache_has_windows(const pyllm_cache *cache) {
+    bool has = false;
     for (int pool = 0; pool < cache->layout.pool_count; pool++)
-        forgets |= cache->layout.pools[pool].kept < INT32_MAX;
-    return forgets;
+        has |= cache->layout.pools[pool].kept < INT32_MAX;
+    return has;
+}
+
+bool pyllm_cache_forgets(const pyllm_cache *cache) {
+    return cache->page_bytes[STATE_POOL] > 0 || pyllm_cache_has_windows(cache);
 }
 
 static void push(struct page **list, struct page *page) {
@@ -94,7 +106,7 @@ static void discard_down_to(pyllm_cache *cache, size_t most) {
         while (cache->held_bytes > most && cache->free_pages[pool]) {
             struct page *page = pop(&cache->free_pages[pool]);
             region_discard(page->parts[PYLLM_CPU], bytes_on(cache, pool, PYLLM_CPU));
-            release_gpu_parts(cache, page);
+            release_gpu_parts(cache, pool, page);
             push(&cache->discarded_pages[pool], page);
             cache->held_bytes -= cache->page_bytes[pool];
         }
@@ -104,8 +116,8 @@ static void discard_down_to(pyllm_cache *cache, size_t most) {
 static pyllm_status allocate_gpu_parts(pyllm_cache *cache, int pool, struct page *page) {
     EACH_GPU(device) {
         if (bytes_on(cache, pool, device) && !page->parts[device])
-            TRY(gpu->allocate(cache->queues->on[device], bytes_on(cache, pool, device), "one more page of the cache",
-                              "use fewer tokens, or put fewer layers on it", &page->parts[device]));
+            TRY(take_part(&cache->slabs[pool][device], cache->queues->on[device], bytes_on(cache, pool, device),
+                          &page->parts[device]));
     }
     return PYLLM_OK;
 }
@@ -125,7 +137,7 @@ static pyllm_status grow_pool(pyllm_cache *cache, int pool) {
     if (status == PYLLM_OK)
         cache->held_bytes += cache->page_bytes[pool];
     else
-        release_gpu_parts(cache, page);
+        release_gpu_parts(cache, pool, page);
     push(status == PYLLM_OK ? &cache->free_pages[pool] : &cache->discarded_pages[pool], page);
     return status;
 }

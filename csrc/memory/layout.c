@@ -20,17 +20,20 @@ pyllm_status layout_add_layer(struct memory_layout *layout, struct cache_layer *
     if (pool == MAX_POOLS)
         return FAIL(PYLLM_UNSUPPORTED, "attention: the layers can have at most %d different windows", MAX_POOLS);
     layer->pool = pool;
-    layer->offset = layout->pools[pool].page_elements[layer->device];
-    REQUIRE(layer_end(layer) <= MAX_ELEMENTS, "attention: the keys and values are too large");
+    layer->before = layout->pools[pool].parts[layer->device];
+    struct extent end = layer_end(layer);
+    REQUIRE(PAGE_TOKENS * CACHE_BLOCK * (end.keys.blocks + end.values.blocks) <= MAX_ELEMENTS,
+            "attention: the keys and values are too large");
     layout->pools[pool].kept = positions_kept(layer);
-    layout->pools[pool].page_elements[layer->device] = layer_end(layer);
+    layout->pools[pool].parts[layer->device] = end;
+    layout->has_latents |= layer->is_latent;
     layout->pool_count = larger(layout->pool_count, pool + 1);
     layout_add_block(layout, layer->block);
     return PYLLM_OK;
 }
 
 pyllm_status layout_add_state(struct memory_layout *layout, int device, int64_t floats, int64_t *offset) {
-    int64_t *used = &layout->pools[STATE_POOL].page_elements[device];
+    int64_t *used = &layout->state_floats[device];
     REQUIRE(floats <= MAX_ELEMENTS - *used, "the recurrent state is too large");
     *offset = *used;
     *used += round_up(floats, CACHE_LINE / sizeof(float));
@@ -43,16 +46,18 @@ void layout_add_block(struct memory_layout *layout, int32_t block) {
 }
 
 static bool pools_agree(const struct pool_layout *a, const struct pool_layout *b) {
-    return a->kept == b->kept && !memcmp(a->page_elements, b->page_elements, sizeof a->page_elements);
+    return a->kept == b->kept && !memcmp(a->parts, b->parts, sizeof a->parts);
 }
 
 bool layouts_agree(const struct memory_layout *a, const struct memory_layout *b) {
     bool agree = a->pool_count == b->pool_count && a->block == b->block;
     for (int pool = 0; agree && pool < a->pool_count; pool++)
         agree = pools_agree(&a->pools[pool], &b->pools[pool]);
-    return agree && pools_agree(&a->pools[STATE_POOL], &b->pools[STATE_POOL]);
+    return agree && !memcmp(a->state_floats, b->state_floats, sizeof a->state_floats);
 }
 
-size_t part_bytes(const struct memory_layout *layout, pyllm_type type, int pool, int device) {
-    return pyllm_row_bytes(pool == STATE_POOL ? PYLLM_F32 : type, layout->pools[pool].page_elements[device]);
+size_t part_bytes(const struct memory_layout *layout, pyllm_cache_type type, int pool, int device) {
+    if (pool == STATE_POOL)
+        return layout->state_floats[device] * sizeof(float);
+    return extent_bytes(layout->pools[pool].parts[device], type);
 }

@@ -14,9 +14,11 @@ struct memory_layout {
     /* Layers share pages if they keep as many of the latest positions, so that all let go of a page together. */
     struct pool_layout {
         int32_t kept;
-        int64_t page_elements[PYLLM_MAX_DEVICES]; /* a page has a part on each device that has any of its layers */
-    } pools[STATE_POOL + 1];
+        struct extent parts[PYLLM_MAX_DEVICES]; /* a page has a part on each device that has any of its layers */
+    } pools[MAX_POOLS];
     int pool_count;
+    int64_t state_floats[PYLLM_MAX_DEVICES];
+    bool has_latents;
     int32_t block; /* see pyllm_graph_block() */
 };
 
@@ -31,7 +33,7 @@ void layout_add_block(struct memory_layout *layout, int32_t block);
 
 bool layouts_agree(const struct memory_layout *a, const struct memory_layout *b);
 
-size_t part_bytes(const struct memory_layout *layout, pyllm_type type, int pool, int device);
+size_t part_bytes(const struct memory_layout *layout, pyllm_cache_type type, int pool, int device);
 
 INLINE int page_end(int32_t length) { return divide_up(length, PAGE_TOKENS); }
 

@@ -1,5 +1,8 @@
 /* Rotary positions, the cache and attention. */
-#include "quant/half.h"
+#include <math.h>
+#include <string.h>
+
+#include "memory/sheet.h"
 #include "ref/ref.h"
 
 void ref_rope_table(const pyllm_tensor *node, struct row row) {
@@ -28,29 +31,26 @@ void ref_rope(const pyllm_tensor *node, struct row row) {
     }
 }
 
-/* An F16 cache saturates: one large value must not turn every later token into NaN. */
-static void write_element(pyllm_type type, void *page, int64_t offset, float value) {
-    if (type == PYLLM_F32)
-        ((float *)page)[offset] = value;
-    else
-        ((uint16_t *)page)[offset] = half_from_float(fabsf(value) > HALF_MAX ? copysignf(HALF_MAX, value) : value);
-}
-
-static double read_element(pyllm_type type, const void *page, int64_t offset) {
-    return type == PYLLM_F32 ? ((const float *)page)[offset] : half_to_float(((const uint16_t *)page)[offset]);
-}
-
 void ref_cache_write(const pyllm_tensor *node, struct row row) {
     const struct cache_layer *layer = &node->cache_layer;
-    const float *keys = input_row(node, 0, row), *values = layer->is_latent ? NULL : input_row(node, 1, row);
-    int32_t position = row.step->positions[row.index], slot = position % PAGE_TOKENS;
+    int32_t position = row.step->positions[row.index];
     char *page = page_at(row.step, layer, row.index, position);
-    for (int64_t head = 0; head < layer->heads; head++) {
-        for (int64_t i = 0; i < layer->key_size; i++)
-            write_element(row.step->cache_type, page, key_offset(layer, head, slot) + i * key_interval(layer), *keys++);
-        for (int64_t i = 0; values && i < layer->value_size; i++)
-            write_element(row.step->cache_type, page, value_offset(layer, head, slot) + i, *values++);
+    for (int is_value = 0; is_value <= !layer->is_latent; is_value++) {
+        for (int64_t head = 0; head < layer->heads; head++) {
+            struct sheet sheet = sheet_of(layer, row.step->cache_type, head, is_value);
+            const float *vector = (const float *)input_row(node, is_value, row) + head * sheet.size;
+            for (int block = 0; block * CACHE_BLOCK < sheet.size; block++)
+                write_block(sheet, page, position % PAGE_TOKENS, block, vector + block * CACHE_BLOCK);
+        }
     }
+}
+
+/* Element `index` of a key or a value. They have to be asked for in order, since `block` keeps those to come. */
+static double read_element(struct sheet sheet, const char *page, int64_t position, int64_t index,
+                           float block[CACHE_BLOCK]) {
+    if (index % CACHE_BLOCK == 0)
+        read_block(sheet, page, position % PAGE_TOKENS, index / CACHE_BLOCK, block);
+    return block[index % CACHE_BLOCK];
 }
 
 static int64_t key_head_of(const pyllm_tensor *node, int64_t head) {
@@ -73,10 +73,11 @@ static const pyllm_tensor *optional_input(const pyllm_tensor *node, int index) {
 static double score(const pyllm_tensor *node, struct row row, int64_t head, const float *query, int64_t position) {
     const struct cache_layer *layer = &node->cache_layer;
     const char *page = page_at(row.step, layer, row.index, position);
-    int64_t key = key_offset(layer, key_head_of(node, head), position % PAGE_TOKENS);
+    struct sheet keys = sheet_of(layer, row.step->cache_type, key_head_of(node, head), false);
+    float block[CACHE_BLOCK];
     double total = 0, softcap = node->options.scores.softcap;
     for (int64_t i = 0; i < layer->key_size; i++)
-        total += query[i] * read_element(row.step->cache_type, page, key + i * key_interval(layer));
+        total += query[i] * read_element(keys, page, position, i, block);
     total *= node->options.scores.scale;
     if (softcap)
         total = softcap * tanh(total / softcap);
@@ -99,9 +100,10 @@ static const double *attend(const pyllm_tensor *node, struct row row, int64_t he
     for (int64_t position = visible.first; position < visible.end; position++) {
         double weight = exp(score(node, row, head, query, position) - peak);
         const char *page = page_at(row.step, layer, row.index, position);
-        int64_t value = value_offset(layer, key_head_of(node, head), position % PAGE_TOKENS);
+        struct sheet values = sheet_of(layer, row.step->cache_type, key_head_of(node, head), true);
+        float block[CACHE_BLOCK];
         for (int64_t i = 0; i < layer->value_size; i++)
-            sums[i] += weight * read_element(row.step->cache_type, page, value + i);
+            sums[i] += weight * read_element(values, page, position, i, block);
         total += weight;
     }
     for (int64_t i = 0; i < layer->value_size; i++)

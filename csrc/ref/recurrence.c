@@ -17,7 +17,7 @@ void ref_neighbours(const pyllm_tensor *node, struct row row) {
             result[i] = has_state ? old_state(node, sequence)[(before + token) * width + i % width] : 0;
     }
     if (has_state)
-        memcpy(new_state(node, sequence), result + width, before * width * sizeof *result);
+        memcpy(new_state(node, row.step, row.index), result + width, before * width * sizeof *result);
 }
 
 /* A column of a scan's state, ready to be updated in place. Its `size` elements are STATE_GROUP apart. */
@@ -25,9 +25,11 @@ static float *state_column(const pyllm_tensor *node, struct row row, int64_t hea
     const struct step_sequence *sequence = sequence_of(row.step, row.index);
     int64_t group = head * divide_up(last_size(node), STATE_GROUP) + column / STATE_GROUP;
     int64_t offset = group * size * STATE_GROUP + column % STATE_GROUP;
-    float *state = new_state(node, sequence) + offset;
-    for (int64_t i = 0; row.index == sequence->first_row && i < size; i++)
-        state[i * STATE_GROUP] = old_state(node, sequence)[offset + i * STATE_GROUP];
+    float *state = new_state(node, row.step, row.index) + offset;
+    const float *earlier =
+        row.index == sequence->first_row ? old_state(node, sequence) : new_state(node, row.step, row.index - 1);
+    for (int64_t i = 0; i < size; i++)
+        state[i * STATE_GROUP] = earlier[offset + i * STATE_GROUP];
     return state;
 }
 

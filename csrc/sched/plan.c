@@ -11,6 +11,7 @@ static pyllm_status build(pyllm_plan *plan, const pyllm_graph *graph, const pyll
     PLAN_ALLOCATE(plan, plan->sequences, plan->max_tokens);
     PLAN_ALLOCATE(plan, plan->positions, plan->max_tokens);
     PLAN_ALLOCATE(plan, plan->sequence_of, plan->max_tokens);
+    PLAN_ALLOCATE(plan, plan->step.states, plan->max_tokens);
     plan->step.sequences = plan->sequences;
     plan->step.positions = plan->positions;
     plan->step.sequence_of = plan->sequence_of;

@@ -39,6 +39,9 @@ static pyllm_status check_batch(const pyllm_plan *plan, const pyllm_batch *batch
     for (int index = 0; index < batch->output_row_count; index++)
         REQUIRE(batch->output_rows[index] >= 0 && batch->output_rows[index] < tokens,
                 "batch: output row %d is not one of its tokens", batch->output_rows[index]);
+    for (int index = 0; index < batch->mark_count; index++)
+        REQUIRE(batch->marks[index] > (index ? batch->marks[index - 1] : -1) && batch->marks[index] < tokens,
+                "batch: the marks must be some of its tokens, in ascending order");
     for (int index = 0; plan->sampled && index < batch->output_row_count; index++) {
         const pyllm_sampling *sampling = batch->samplings ? batch->samplings[index] : NULL;
         REQUIRE(sampling && sampling->vocabulary_size == last_size(plan->sampled->inputs[0]),
@@ -63,6 +66,23 @@ static pyllm_status claim_sequences(const pyllm_batch *batch) {
 static void bind(pyllm_tensor *tensor, const void *data) {
     if (tensor)
         tensor->storage = (struct storage){(char *)data, .row_stride = tensor->layout.rows ? row_bytes(tensor) : 0};
+}
+
+static pyllm_status reserve_states(const pyllm_batch *batch, struct step *step) {
+    const int32_t *mark = batch->marks;
+    for (int32_t row = 0, first = 0, marks_left = batch->mark_count; row < step->row_counts[PYLLM_ROWS_TOKENS]; row++) {
+        const struct step_sequence *sequence = sequence_of(step, row);
+        bool is_marked = marks_left > 0 && *mark == row;
+        if (is_marked)
+            mark++, marks_left--;
+        if (!is_marked && row + 1 < sequence->first_row + sequence->token_count)
+            continue;
+        struct page *state;
+        TRY(sequence_reserve_state(batch->sequences[step->sequence_of[row]], step->positions[row] + 1, &state));
+        while (first <= row)
+            step->states[first++] = state;
+    }
+    return PYLLM_OK;
 }
 
 static pyllm_status prepare_step(pyllm_plan *plan, const pyllm_batch *batch) {
@@ -90,7 +110,7 @@ static pyllm_status prepare_step(pyllm_plan *plan, const pyllm_batch *batch) {
         bind(plan->inputs[index], batch->inputs[index]);
     for (int index = 0; index < plan->output_count; index++)
         bind(plan->outputs[index], batch->outputs[index]);
-    return PYLLM_OK;
+    return row && batch->sequences[0]->cache->page_bytes[STATE_POOL] ? reserve_states(batch, step) : PYLLM_OK;
 }
 
 static pyllm_status show_observed(pyllm_plan *plan, int stage, const pyllm_hooks *hooks) {

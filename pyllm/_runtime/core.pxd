@@ -20,6 +20,9 @@ cdef extern from "pyllm.h" nogil:
     ctypedef struct pyllm_sequence
     ctypedef struct pyllm_plan
 
+    ctypedef struct pyllm_cache_type:
+        pyllm_type keys, values
+
     ctypedef struct pyllm_layout:
         pyllm_type type
         pyllm_rows rows
@@ -127,6 +130,8 @@ cdef extern from "pyllm.h" nogil:
         void **outputs
         pyllm_sampling **samplings
         bool more_follows
+        int32_t mark_count
+        const int32_t *marks
 
     ctypedef struct pyllm_hooks:
         bool (*on_eval)(void *user, int index, void *data, int64_t rows) noexcept nogil
@@ -137,21 +142,29 @@ cdef extern from "pyllm.h" nogil:
     const char *pyllm_last_error()
     const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *)
 
-    pyllm_status pyllm_cache_create(const pyllm_graph *, pyllm_backend *, pyllm_type, size_t max_bytes, pyllm_cache **)
+    pyllm_status pyllm_cache_create(const pyllm_graph *, pyllm_backend *, pyllm_cache_type, size_t, pyllm_cache **)
     void pyllm_cache_free(pyllm_cache *)
     void pyllm_cache_trim(pyllm_cache *)
     size_t pyllm_cache_used_bytes(const pyllm_cache *)
     bool pyllm_cache_forgets(const pyllm_cache *)
+    bool pyllm_cache_has_windows(const pyllm_cache *)
     size_t pyllm_cache_bytes_for(const pyllm_cache *, int32_t length)
 
     pyllm_status pyllm_sequence_create(pyllm_cache *, pyllm_sequence **)
-    pyllm_status pyllm_sequence_fork(const pyllm_sequence *, pyllm_sequence **)
+    pyllm_status pyllm_sequence_fork(const pyllm_sequence *, int32_t length, pyllm_sequence **)
     void pyllm_sequence_free(pyllm_sequence *)
     int32_t pyllm_sequence_length(const pyllm_sequence *)
     pyllm_status pyllm_sequence_swap(pyllm_sequence *, pyllm_sequence *)
     pyllm_status pyllm_sequence_attach(pyllm_sequence *, const pyllm_sequence *source)
     bool pyllm_sequence_can_rewind(const pyllm_sequence *, int32_t length)
     pyllm_status pyllm_sequence_rewind(pyllm_sequence *, int32_t length)
+    const pyllm_sequence *pyllm_sequence_source(const pyllm_sequence *)
+    size_t pyllm_sequences_bytes(pyllm_sequence **, int count)
+    pyllm_status pyllm_sequence_shift(pyllm_sequence *, const pyllm_graph *, int32_t start, int32_t count)
+
+    ctypedef bool pyllm_stream(void *user, void *data, size_t size) noexcept nogil
+    pyllm_status pyllm_sequence_save(const pyllm_sequence *, const pyllm_graph *, pyllm_stream *, void *)
+    pyllm_status pyllm_sequence_restore(pyllm_sequence *, const pyllm_graph *, int32_t length, pyllm_stream *, void *)
 
     pyllm_status pyllm_plan_create(const pyllm_graph *, pyllm_backend *, const pyllm_plan_options *, pyllm_plan **)
     void pyllm_plan_free(pyllm_plan *)

@@ -139,11 +139,20 @@ cdef class Plan:
         return pyllm_plan_buffer_bytes(self.pointer)
 
     def run(
-        self, sequences, token_counts, inputs, output_rows=(), on_eval=None, outputs=None, samplings=(), more_follows=False
+        self,
+        sequences,
+        token_counts,
+        inputs,
+        output_rows=(),
+        on_eval=None,
+        outputs=None,
+        samplings=(),
+        more_follows=False,
+        marks=(),
     ):
         # These copies keep everything alive while the GIL is released.
         cdef tuple members = tuple(sequences), sources = tuple(inputs), jobs = tuple(samplings)
-        cdef Integers counts = Integers(token_counts), rows = Integers(output_rows)
+        cdef Integers counts = Integers(token_counts), rows = Integers(output_rows), marked = Integers(marks)
         cdef int64_t token_count = counts.total, row_count = rows.size
         if outputs is None:
             outputs = [np.empty((<Port>port).shape(token_count, row_count), (<Port>port).dtype) for port in self.outputs]
@@ -181,6 +190,8 @@ cdef class Plan:
             output_pointers,
             <pyllm_sampling **>sampling_pointers,
             more_follows,
+            marked.size,
+            marked.values,
         )
         self.run_batch(&batch, on_eval, jobs)
         return results

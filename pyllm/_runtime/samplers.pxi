@@ -28,7 +28,7 @@ cdef class Samplers:
     cdef Py_ssize_t count
     cdef list arrays  # Those that the table points into.
 
-    def __cinit__(self, int32_t vocabulary_size, descriptions):
+    def __cinit__(self, int32_t vocabulary_size, descriptions, uint64_t completion=0):
         cdef tuple entries = tuple(descriptions)
         cdef pyllm_sampler *sampler
         self.vocabulary_size, self.arrays = vocabulary_size, []
@@ -40,7 +40,7 @@ cdef class Samplers:
             sampler = &self.table[self.count]
             sampler.kind = kinds[entry["kind"]]
             sampler.min_keep, sampler.seed = entry.get("min_keep", 0), entry.get("seed", 0)
-            sampler.stream = streams[sampler.kind]
+            sampler.stream = streams[sampler.kind] + (completion << 8)
             streams[sampler.kind] += 1 << 32
             self.set_options(sampler, entry)
             self.count += 1

@@ -91,7 +91,7 @@ def _foreign_folder(folder: Path) -> Checkpoint:
 def _cache(network: Network, options: Mapping[str, Any]) -> dict[str, Any]:
     settings = ContextSettings.parse(options, network.config.context_length)
     graph = network.trace(settings, Entry(logits=network.has_logits)).batch.graph
-    cache = Cache(graph, settings.kv_type.code, settings.cache_bytes)
+    cache = Cache(graph, settings.kv_type.codes, settings.cache_bytes)
     return {
         "type": settings.kv_type.name,
         "bytes_per_token": (cache.bytes_for(_PAGE + 1) - cache.bytes_for(1)) // _PAGE,

@@ -58,19 +58,19 @@ class Memory:
     context_size: Annotated[
         int | None, Option("--ctx-size", "--n-ctx", "-c", min=0, help="Tokens in a context. 0: the trained length.")
     ] = None
-    cache_type: Annotated[str | None, Option("--kv-type", help="The cache's type: f16 (default) or f32.")] = None
+    cache_type: Annotated[
+        str | None, Option("--kv-type", help="The cache's type: f16 (default), f32, q8_0 or q4_0.")
+    ] = None
     key_type: Annotated[str | None, Option("--cache-type-k", "-ctk", help="The same, for keys alone.")] = None
     value_type: Annotated[str | None, Option("--cache-type-v", "-ctv", help="The same, for values alone.")] = None
 
     @property
     def options(self) -> ContextOptions:
         keys, values = ((given or self.cache_type or "f16").lower() for given in (self.key_type, self.value_type))
-        if keys != values:
-            raise UnsupportedError(f"keys and values share one cache type, but -ctk is {keys} and -ctv is {values}")
-        if self.cache_type and self.cache_type.lower() != keys:
+        if self.cache_type and self.cache_type.lower() not in (keys, values):
             raise ArgumentError(f"--kv-type {self.cache_type} contradicts -ctk and -ctv")
         is_given = self.cache_type or self.key_type or self.value_type  # Otherwise the model chooses.
-        return {"n_ctx": self.context_size or None, "kv_type": keys if is_given else None}
+        return {"n_ctx": self.context_size or None, "kv_type": (keys, values) if is_given else None}
 
 
 @dataclass(frozen=True)

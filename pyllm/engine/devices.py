@@ -70,7 +70,7 @@ class DeviceRequest:
         shares = _shares(tensor_split)
         if shares and count == 0:
             raise ArgumentError("tensor_split contradicts n_gpu_layers=0")
-        overrides = _overrides(tensor_devices, FIRST_GPU)
+        overrides = _overrides(tensor_devices, min(shares or [FIRST_GPU]))
 
         if name == "auto" and (default := os.environ.get("PYLLM_DEVICE")):
             meaning = _checked_name("PYLLM_DEVICE", default, "auto")

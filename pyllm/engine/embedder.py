@@ -14,7 +14,7 @@ from pyllm._graph import WHOLE_SEQUENCE
 from pyllm.arguments import TokensOrEmbeddings
 from pyllm.engine.adapter import Lora, parse_mix
 from pyllm.engine.network import Entry, Network
-from pyllm.engine.options import ContextSettings
+from pyllm.engine.options import CacheType, ContextSettings
 from pyllm.engine.pooler import Pooler
 from pyllm.engine.runner import Runner
 from pyllm.engine.texts import TextEncoder
@@ -90,7 +90,9 @@ class Embedder:
                 settings = ContextSettings.parse(self._options, network.config.context_length)
                 self._sees_ahead = network.trace(settings, Entry(logits=False)).batch.graph.block == WHOLE_SEQUENCE
                 if self._sees_ahead and "kv_type" not in self._options:
-                    settings = dataclasses.replace(settings, kv_type=F32)  # Nothing is kept beyond one step.
+                    settings = dataclasses.replace(
+                        settings, kv_type=CacheType(F32, F32)
+                    )  # Nothing is kept beyond one step.
                 runner = Runner.of(network, self._backend_name, settings, logits=False)
                 self._pooler = Pooler(runner, self._backend_name)
             return network, self._pooler

@@ -49,6 +49,11 @@ def fit(network: Network, options: Mapping[str, Any], request: DeviceRequest, gp
         layout, reason = fitter.largest_part(length), f"no more fits beside the cache for n_ctx={n_ctx}"
         if not layout.gpus:
             warnings.append(f"the model runs on the CPU, since no layer fits in {fitter.describe_free()}")
+        elif "n_ctx" not in options and (most := fitter.longest_for_all_layers()) >= _SHORT_CONTEXT:
+            warnings.append(
+                f"a part of the model runs on the CPU, to leave room for the cache of {n_ctx:,} tokens; "
+                f"all of it fits on the GPU with n_ctx={most} or less"
+            )
     fitter.require_room(layout, length)
 
     network.place(layout)
@@ -77,7 +82,6 @@ class _Fitter:
         self.settings = ContextSettings.parse(options, network.config.context_length)
         self._network, self._stack = network, stack
         self._is_cache_bounded = "cache_bytes" in options
-        self._unrounded_cache = Footprint(network, self.settings).cache(self.settings.n_ctx).sum()
         cards = {device: describe_gpu(device) for device in sorted({*gpus, *stack.layout().gpus})}
         self._free: dict[int, int] = {device: card["free_bytes"] for device, card in cards.items()}
         self._margins: dict[int, int] = {
@@ -140,6 +144,10 @@ class _Fitter:
         """The most tokens that there is room for, if that is more than `least`."""
         return _largest(least, most, lambda length: self._has_room(footprint, length, self._free))
 
+    def longest_for_all_layers(self) -> int:
+        self._network.place(self.proportional(len(self._stack.layers)))
+        return self.longest(Footprint(self._network, self.settings), 0, self.settings.n_ctx)
+
     def cache_limit(self, footprint: Footprint, length: int) -> int | None:
         """The size, on all devices together, at which the cache fills the first of them."""
         cache, needs = footprint.cache(self.settings.n_ctx), self._needs(footprint, length)
@@ -150,7 +158,7 @@ class _Fitter:
         ]
         if not sequences or self._is_cache_bounded:
             return None
-        limit = max(min(sequences) * self._unrounded_cache, footprint.cache(length).sum())
+        limit = max(min(sequences) * cache.sum(), footprint.cache(length).sum())
         on_host = self.settings.cache_bytes * cache.sum() / cache[CPU] if cache[CPU] else _LARGEST_CACHE
         return int(min(limit, on_host))
 

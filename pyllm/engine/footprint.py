@@ -53,7 +53,7 @@ class Footprint:
 
     def _peak(self, graph: Graph, length: int) -> NDArray[np.float64]:
         def kept(tokens: int) -> NDArray[np.float64]:
-            return np.array(graph.cache_bytes(self._settings.kv_type.code, tokens), np.float64)
+            return np.array(graph.cache_bytes(self._settings.kv_type.codes, tokens), np.float64)
 
         page, lasting_page = kept(_PAGE + 1) - kept(1), kept(_FAR + _PAGE) - kept(_FAR)
         state, pages = kept(1) - page, -(-length // _PAGE)

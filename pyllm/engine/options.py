@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from pyllm import arguments
 from pyllm._graph import Backend, default_threads, memory_bytes
@@ -16,7 +16,7 @@ class DetailedOptions(TypedDict, total=False):
     """The options of a context that `load` takes only by keyword."""
 
     batch_size: int | None
-    kv_type: str | None
+    kv_type: str | tuple[str, str] | None
     cache_bytes: int | None
     rope_freq_base: float | None
     rope_scaling: str | None
@@ -49,8 +49,27 @@ _ROPE_KEYS = {
     "yarn_beta_slow": "rope.scaling.yarn_beta_slow",
 }
 
+_CACHE_TYPES = ["f16", "f32", "q8_0", "q4_0"]
 _MOST_THREADS = 1024
 _LARGEST_BATCH = 1 << 16
+
+
+class CacheType(NamedTuple):
+    keys: TensorType
+    values: TensorType
+
+    @staticmethod
+    def parse(value: object) -> "CacheType":
+        names = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
+        return CacheType(*(TensorType.named(arguments.choice("kv_type", name, _CACHE_TYPES)) for name in names))
+
+    @property
+    def codes(self) -> tuple[int, int]:
+        return self.keys.code, self.values.code
+
+    @property
+    def name(self) -> str:
+        return self.keys.name if self.keys == self.values else f"{self.keys.name}/{self.values.name}"
 
 
 @dataclass(frozen=True)
@@ -60,7 +79,7 @@ class ContextSettings:
     n_ctx: int
     threads: int
     batch_size: int
-    kv_type: TensorType
+    kv_type: CacheType
     cache_bytes: int
     rope: Mapping[str, tuple[str, Any]]
     """For each option that was given, the key that it replaces and its value."""
@@ -74,7 +93,7 @@ class ContextSettings:
             n_ctx=arguments.integer("n_ctx", options.get("n_ctx", trained_length), 1),
             threads=arguments.integer("threads", threads, 1, _MOST_THREADS),
             batch_size=arguments.integer("batch_size", options.get("batch_size", 512), 1, _LARGEST_BATCH),
-            kv_type=TensorType.named(arguments.choice("kv_type", options.get("kv_type", "f16"), ["f16", "f32"])),
+            kv_type=CacheType.parse(options.get("kv_type", "f16")),
             cache_bytes=arguments.integer("cache_bytes", cache_bytes, 1, 2**63),
             rope={name: (key, _rope_value(name, options[name])) for name, key in _ROPE_KEYS.items() if name in options},
         )

@@ -45,7 +45,7 @@ class Runner:
         self.output_width: int = first.output.shape[-1]
         self._sampled_rows = sampled_rows(self.output_width)
         self.block = first.batch.graph.block
-        self.cache = Cache(first.batch.graph, settings.kv_type.code, settings.cache_bytes, backend)
+        self.cache = Cache(first.batch.graph, settings.kv_type.codes, settings.cache_bytes, backend)
         self._plain = Program(first, backend, settings.batch_size, observer)
         self._inexact = self._make_program(dataclasses.replace(entry, inexact=True)) if inexact else None
         self._variants = Variants()

@@ -13,9 +13,9 @@ from pyllm.formats import BF16, F16, F32, TensorType
 from pyllm.samplers import Dist, Greedy, SamplerChain, Temperature, TopK, TopP
 
 _TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
-_WIDTH, _ROWS, _EXPERTS, _HEAD_SIZE = 256, 32, 4, 32
-# A prompt that goes beyond one page of the cache, a few tokens, and enough single ones for a step to be replayed.
-_STEPS = [66, 3, 1, 1, 1]
+_WIDTH, _ROWS, _EXPERTS, _HEAD_SIZE, _STATE_SIZE = 256, 32, 4, 32, 16
+# A prompt that goes beyond one span of attention, a few tokens, and enough single ones for a step to be replayed.
+_STEPS = [130, 3, 1, 1, 1]
 # As a share of the largest value. Attention rounds to F16 on a GPU, which costs a tenth of this.
 _TOLERANCE = 5e-3
 
@@ -87,6 +87,11 @@ def _checks(x: Tensor, matrix: _Matrices) -> dict[str, Tensor]:
     table = ops.rope_table(x.graph.constant(np.geomspace(1, 1e-4, _HEAD_SIZE // 2)))
     queries, keys = (ops.rope(part, table, interleaved=False) for part in (heads[:, :2], heads[:, 2:3]))
     checks["attention"] = ops.attention(queries, keys, heads[:, 3:4], scale=_HEAD_SIZE**-0.5)
+
+    checks["a lookup"] = ops.gather(matrix("Q8_0", sum(_STEPS), _WIDTH), x.graph.positions())
+    rates = x.graph.constant(np.full((_STATE_SIZE, _HEAD_SIZE), -1.0))
+    step, mixing = ops.sigmoid(x[:, -_HEAD_SIZE:]), x[:, _HEAD_SIZE : _HEAD_SIZE + _STATE_SIZE]
+    checks["a scan"] = ops.ssm_scan(x[:, :_HEAD_SIZE], step, rates, mixing, mixing)
 
     checks["norms"] = ops.rms_norm(x + 1, 1e-5) * np.linspace(0.5, 1.5, _WIDTH) + ops.layer_norm(x, 1e-5)
     checks["activations"] = ops.silu(x[:, : _WIDTH // 2]) * x[:, _WIDTH // 2 :]

@@ -83,10 +83,17 @@ def test_an_option_changes_the_reply_as_it_does_in_python(cli, path, model, flag
 def test_options_that_leave_the_reply_alone_reach_load(cli, path, monkeypatch):
     seen, load = {}, pyllm.load
     monkeypatch.setattr(pyllm, "load", lambda *source, **options: seen.update(options) or load(*source, **options))
-    flags = "-b 3 -ctk f32 -ctv F32 --no-mmap --no-repack --rope-scaling yarn --rope-scale 2 --yarn-orig-ctx 64"
+    flags = "-b 3 -ctk f32 -ctv Q8_0 --no-mmap --no-repack --rope-scaling yarn --rope-scale 2 --yarn-orig-ctx 64"
     flags += " --yarn-ext-factor 0.5 --yarn-attn-factor 1.5 --yarn-beta-fast 16 --yarn-beta-slow 2"
     assert cli("run", path, "Hello", *GREEDY, *flags.split()).status == 0
-    expected = {"threads": 1, "batch_size": 3, "kv_type": "f32", "mmap": False, "repack": False, "yarn_orig_ctx": 64}
+    expected = {
+        "threads": 1,
+        "batch_size": 3,
+        "kv_type": ("f32", "q8_0"),
+        "mmap": False,
+        "repack": False,
+        "yarn_orig_ctx": 64,
+    }
     expected |= {"yarn_ext_factor": 0.5, "yarn_attn_factor": 1.5, "yarn_beta_fast": 16, "yarn_beta_slow": 2}
     assert seen.items() >= expected.items()
 
@@ -147,8 +154,7 @@ def test_a_warning_is_one_line_and_comes_once(cli, path):
         ("", "the prompt is empty"),
         ("Hi -ngl 99 --device cpu", "n_gpu_layers=99 contradicts"),
         ("Hi -fa off", "-fa takes on or auto"),
-        ("Hi -ctk f32", "-ctk is f32 and -ctv is f16"),
-        ("Hi -ctk q8_0 -ctv q8_0", "q8_0"),
+        ("Hi -ctk q8_0 -ctv q5_1", "q5_1"),
         ("Hi --kv-type f32 -ctk f16 -ctv f16", "contradicts"),
         ("Hi --raw --system x", "--raw uses no chat template"),
         ("Hi --raw --template-arg a=1", "--raw uses no chat template"),

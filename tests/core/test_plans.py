@@ -132,7 +132,7 @@ def test_a_graph_counts_its_operations_and_bytes():
     ops.matmul(ops.Weight(Type.Q8_0, [10, 32]), x)
     ops.matmul(ops.Weight(Type.F16, [4, 7, 32]), ops.select_outputs(x))
     ops.attention(x, x[:, :2], x[:, :2, :8], scale=1, window=6)
-    operations, size = x.graph.cost(sequences=2, length=3, tokens=5, outputs=1, cache_type=Type.F16)
+    operations, size = x.graph.cost(sequences=2, length=3, tokens=5, outputs=1, cache_type=(Type.F16, Type.F16))
     seen = 4 + 5 + 6 + 6 + 6
     assert operations == {Type.Q8_0: 2 * 40 * 320, Type.F16: 2 * 8 * 224, Type.F32: 2 * 2 * seen * 4 * (32 + 8)}
     assert size == 10 * 34 + 4 * 224 * 2 + 2 * 8 * 2 * (32 + 8) * 2

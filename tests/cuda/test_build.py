@@ -135,16 +135,21 @@ def test_a_define_wins_over_the_environment_which_is_not_remembered(project):
     assert project.record("PYLLM_CUDA=OFF", PYLLM_CUDA="ON")["status"] == "off"
 
 
+def test_an_old_toolkit_is_named(project):
+    record = project.record(CUDACXX=project.add_nvcc(project.folder / "old", "11.8.89"))
+    assert record["status"] == "failed" and "CUDA 12 or later" in record["log"]
+
+
 def test_nvcc_is_looked_for_from_the_most_to_the_least_explicit_place(project):
-    named, home = project.add_nvcc(project.folder / "named", "1.0"), project.folder / "home"
-    project.add_nvcc(home / "bin", "2.0")
-    usual = project.add_nvcc(project.toolkit / "bin", "3.0")
-    assert project.record(CUDACXX=f"{named} -lineinfo", CUDA_HOME=home, CUDAHOSTCXX="g++-12")["compiler"] == "1.0"
+    named, home = project.add_nvcc(project.folder / "named", "12.1"), project.folder / "home"
+    project.add_nvcc(home / "bin", "12.2")
+    usual = project.add_nvcc(project.toolkit / "bin", "12.3")
+    assert project.record(CUDACXX=f"{named} -lineinfo", CUDA_HOME=home, CUDAHOSTCXX="g++-12")["compiler"] == "12.1"
     assert {"-lineinfo", "-ccbin=g++-12"} <= set(project.arguments())
-    assert project.record(CUDA_HOME=home)["compiler"] == "2.0"
+    assert project.record(CUDA_HOME=home)["compiler"] == "12.2"
     assert project.record()["compiler"] == "12.9.86"
     project.nvcc.unlink()
-    assert project.record()["compiler"] == "3.0"
+    assert project.record()["compiler"] == "12.3"
     usual.unlink()
     assert project.record()["status"] == "no compiler"
 

@@ -99,6 +99,7 @@ def test_any_call_can_fail_in_a_load(tmp_path, error):
 
 def test_any_call_can_fail_in_a_step_and_the_context_is_as_it_was(tmp_path):
     path, victims = write_gguf(tmp_path / "model.gguf", **SIZES, vocab_size=32, layers=2), set()
+    survived = set()
     with pyllm.load(path, device="cuda", tensor_split=[1, 2], threads=1, batch_size=1) as model:
         expected = model.context().decode(IDS[:3])
         for number in itertools.count(1):
@@ -108,6 +109,7 @@ def test_any_call_can_fail_in_a_step_and_the_context_is_as_it_was(tmp_path):
                 with emulator.failing_call(number) as victim:
                     try:
                         found = context.decode(IDS[1:3])
+                        survived.add(victim())
                     except DeviceError:
                         victims.add(victim())
                         assert context.length() == 1
@@ -115,7 +117,41 @@ def test_any_call_can_fail_in_a_step_and_the_context_is_as_it_was(tmp_path):
             np.testing.assert_array_equal(found, expected, victim())
             if not victim():
                 break
-    assert {"cudaMemcpyPeerAsync", "cudaStreamEndCapture", "cudaGraphLaunch", "cudaStreamSynchronize"} <= victims
+    assert {"cudaMemcpyPeerAsync", "cudaGraphLaunch", "cudaStreamSynchronize"} <= victims
+    assert {"cudaStreamBeginCapture", "cudaStreamEndCapture", "cudaGraphInstantiate"} <= survived
+
+
+def test_graphs_can_be_turned_off(path, monkeypatch):
+    monkeypatch.setenv("PYLLM_CUDA_GRAPHS", "0")
+    with pyllm.load(path, device="cuda:0") as model:
+        assert counted(model.generate, IDS[:3], max_tokens=5, **GREEDY).graph_launches == 0
+
+
+def test_a_deep_sequence_keeps_its_bits_beside_a_prompt(path):
+    """Attention is split over spans for the first, and not for the second."""
+    with pyllm.load(path, device="cuda:0", n_ctx=256) as model:
+        context = model.context()
+        expected = context.decode(IDS[:200], logits="all")
+        context.rewind(0, 199)
+        found = context.decode_batch({1: IDS[:140], 0: IDS[199:200], 2: IDS[:1]})
+    np.testing.assert_array_equal(np.concatenate(list(found.values())), expected[[139, 199, 0]])
+
+
+def test_a_fork_gets_a_clear_error(path):
+    code = f"""
+import os, pyllm
+model = pyllm.load({str(path)!r}, device="cuda:0")
+if os.fork() == 0:
+    try:
+        model.generate([1], max_tokens=1)
+    except pyllm.errors.DeviceError as error:
+        model.close()
+        print(error)
+else:
+    assert os.wait()[1] == 0
+    model.generate([1], max_tokens=1)
+"""
+    assert "spawn" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
 def with_free_memory(*sizes):
@@ -157,6 +193,26 @@ def test_auto_fits_fewer_layers_beside_a_larger_cache(large, monkeypatch):
         assert 8 > layers_on_gpus(64) > layers_on_gpus(4096) > 0
     with with_free_memory(6 << 20), pytest.warns(ModelWarning, match="no layer fits"):
         pyllm.load(large, n_ctx=64, batch_size=4096, overrides={"llama.context_length": 64})
+
+
+def test_auto_names_the_context_at_which_everything_fits(large, monkeypatch):
+    monkeypatch.delenv("PYLLM_DEVICE")
+    options = {"batch_size": 8, "overrides": {"llama.context_length": 1 << 17}}
+    with with_free_memory(60 << 20), pytest.warns(ModelWarning, match="all of it fits") as caught:
+        pyllm.load(large, **options).close()
+        n_ctx = int(re.search(r"n_ctx=(\d+)", str(caught[0].message))[1])
+        with pyllm.load(large, n_ctx=n_ctx, **options) as model:
+            assert {layer.device for layer in model.placement().layers} == {"cuda:0"}
+
+
+def test_pages_are_allocated_together_in_whole_pages_of_the_driver(tmp_path):
+    sizes = {"head_size": 128, "heads": 3, "kv_heads": 3, "layers": 4, "vocab_size": 32}  # A page takes 3/8 of 2 MiB.
+    with pyllm.load(write_gguf(tmp_path / "model.gguf", **SIZES | sizes), device="cuda:0", kv_type="f32") as model:
+        context = model.context(batch_size=1)
+        context.decode([1])
+        context.remove(0)
+        taken = [sum(counted(context.decode, [1], seq).bytes_in_use) for seq in range(17)]
+    assert taken == [0] * 8 + [6 << 20] + [0] * 7 + [6 << 20]
 
 
 def test_a_cache_that_outgrows_the_gpu_says_so_and_gives_its_pages_back(path):

@@ -63,6 +63,7 @@ def where(source, **options):
         ({"tensor_split": [3, 1], "n_gpu_layers": 4}, "ccc0001"),
         ({"device": "cuda:0", "tensor_devices": {"blk.1.*": "cpu", "blk.[12].*": "cuda:1"}}, "00c1000"),
         ({"device": "cuda:1", "n_gpu_layers": 1, "tensor_devices": {re.compile(r"k\.0"): "cuda"}}, "c1cccc1"),
+        ({"tensor_split": [0, 1], "n_gpu_layers": 1, "tensor_devices": {"blk.0.*": "cuda"}}, "c1cccc1"),
         ({"n_gpu_layers": 0, "tensor_devices": {"output.*": "cuda:1"}}, "cccccc1"),
     ],
     ids=str,
@@ -208,7 +209,7 @@ def test_the_self_test_runs_once_and_keeps_nothing(path, untested):
 def test_the_self_test_notices_a_fault_in_any_of_its_results(monkeypatch, fault):
     right = self_test._results(0)
     names = {name for name, _, _ in right}
-    assert {"products in Q4_K", "products in F16", "experts", "attention", "norms", "sampling"} <= names
+    assert {"products in Q4_K", "products in F16", "experts", "attention", "a lookup", "a scan", "sampling"} <= names
     for index, (name, tokens, values) in enumerate(right):
         wrong = values + 1 if name == "sampling" else values * fault
         results = [right, [*right[:index], (name, tokens, wrong), *right[index + 1 :]]]

@@ -70,7 +70,9 @@ def test_bad_arguments_change_nothing(model, expected, call, message):
     [
         *({name: 0} for name in ["n_ctx", "threads", "batch_size", "cache_bytes", "rope_freq_base", "rope_scale"]),
         {"n_ctx": 1.5},
-        {"kv_type": "q8_0"},
+        {"kv_type": "q5_1"},
+        {"kv_type": ["q8_0"]},
+        {"kv_type": ("q8_0", None)},
         {"typo": 1},
         {"lora": "adapter"},
         {"on_eval": 1},

@@ -211,7 +211,8 @@ static float *compute(const struct test *test, pyllm_backend *backend, bool pack
     pyllm_cache *cache;
     pyllm_sequence *sequence;
     MUST(pyllm_plan_create(run.graph, backend, &(pyllm_plan_options){chunk, &result, .output_count = 1}, &plan));
-    MUST(pyllm_cache_create(run.graph, NULL, test->type == PYLLM_F16 ? PYLLM_F16 : PYLLM_F32, SIZE_MAX, &cache));
+    pyllm_type cached = test->type == PYLLM_F16 ? PYLLM_F16 : PYLLM_F32;
+    MUST(pyllm_cache_create(run.graph, NULL, (pyllm_cache_type){cached, cached}, SIZE_MAX, &cache));
     MUST(pyllm_sequence_create(cache, &sequence));
     for (int32_t done = 0, tokens; (tokens = smaller(chunk, run.tokens - done)) > 0; done += tokens) {
         const void *inputs[MOST_BLOCKS];

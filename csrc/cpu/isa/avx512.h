@@ -36,6 +36,9 @@ INLINE void store_bytes(int8_t *target, integers values) {
 }
 
 INLINE words load_bytes(const void *source) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(source)); }
+INLINE integers load_signed_bytes(const void *source) {
+    return (integers)_mm512_cvtepi8_epi32(_mm_loadu_si128(source));
+}
 
 INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);

@@ -42,6 +42,10 @@ INLINE words load_bytes(const void *source) {
     return vmovl_u16(vget_low_u16(vmovl_u8(vget_low_u8((uint8x16_t)splat_word(source)))));
 }
 
+INLINE integers load_signed_bytes(const void *source) {
+    return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)splat_word(source)))));
+}
+
 INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }

@@ -72,6 +72,8 @@ INLINE words load_bytes(const void *source) {
     return __builtin_convertvector(bytes, words);
 }
 
+INLINE integers load_signed_bytes(const void *source) { return (integers)(load_bytes(source) << 24) >> 24; }
+
 /* Replaces each byte, which is below 16, with that entry of the table. */
 INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     uint8_t bytes[sizeof indices];

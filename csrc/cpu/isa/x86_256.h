@@ -41,6 +41,9 @@ INLINE void store_bytes(int8_t *target, integers values) {
 }
 
 INLINE words load_bytes(const void *source) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)); }
+INLINE integers load_signed_bytes(const void *source) {
+    return (integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64(source));
+}
 
 INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));

@@ -114,7 +114,8 @@ static struct scratch_layout lay_out_scratch(const pyllm_tensor *node) {
     at.latest = at.merged + queries * partial_bytes(node);
     at.queries = at.latest + rows_at_once(node) * partial_bytes(node);
     at.keys = at.queries + queries * layer->key_size * sizeof(float);
-    at.end = at.keys + layer->is_latent * TILE_ROWS * (value_stride(layer) + queries) * sizeof(float);
+    at.end =
+        at.keys + layer->is_latent * TILE_ROWS * (round_up(layer->key_size, CACHE_BLOCK) + queries) * sizeof(float);
     return at;
 }
 
@@ -137,7 +138,8 @@ static void describe_job(struct job *job, const pyllm_tensor *node, const struct
     job->group = group_size(node);
     job->first_head = group * job->group;
     job->key_head = job->first_head / (row_vectors(node) / node->cache_layer.heads);
-    job->element_bytes = format_of(step->cache_type).block_bytes;
+    for (int is_value = 0; is_value < 2; is_value++)
+        job->sheets[is_value] = sheet_of(job->layer, step->cache_type, job->key_head, is_value);
     job->partial_bytes = partial_bytes(node);
     set_tokens(job, block->first_row, block->tokens);
 }

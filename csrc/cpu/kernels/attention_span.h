@@ -4,6 +4,7 @@
 #include <stdalign.h>
 
 #include "cpu/kernels/attention_tile.h"
+#include "cpu/kernels/sheets.h"
 
 enum {
     SPAN = 256,
@@ -22,10 +23,11 @@ struct job {
     const struct step *step;
     const struct cache_layer *layer;
     const pyllm_tensor *bias;
-    const char *own_pages; /* if not NULL, the current span's, in place of the sequence's */
+    struct sheet sheets[2]; /* of keys and of values */
+    const char *own_pages;  /* if not NULL, the current span's, in place of the sequence's */
+    size_t own_page_bytes;
     int64_t first_row;
     int first_head, key_head, group, query_count;
-    int element_bytes; /* in the cache */
     size_t partial_bytes;
     struct range visible[BLOCK_QUERIES]; /* to each token */
     int64_t end;                         /* of them all */
@@ -45,13 +47,32 @@ static struct range visible_in_span(const struct job *job, int query, int64_t or
     return (struct range){smaller(SPAN, larger(0, all.first - origin)), smaller(SPAN, larger(0, all.end - origin))};
 }
 
-/* Where the key, or the value, of a position starts. */
-static const char *cached(const struct job *job, int64_t position, bool value) {
-    const struct cache_layer *layer = job->layer;
-    int64_t offset = (value ? value_offset : key_offset)(layer, job->key_head, position % PAGE_TOKENS);
+static const char *page_of(const struct job *job, int64_t position) {
     if (job->own_pages)
-        return job->own_pages + (position % SPAN / PAGE_TOKENS * layer_end(layer) + offset) * job->element_bytes;
-    return page_at(job->step, layer, job->first_row, position) + offset * job->element_bytes;
+        return job->own_pages + position % SPAN / PAGE_TOKENS * job->own_page_bytes;
+    return page_at(job->step, job->layer, job->first_row, position);
+}
+
+/* Where the key, or the value, of a position starts. */
+static const char *cached(const struct job *job, int64_t position, bool is_value) {
+    return page_of(job, position) + slot_offset(job->sheets[is_value], position % PAGE_TOKENS);
+}
+
+/* What a group of elements takes in the cache. */
+static int group_bytes(pyllm_type type) { return stored_bytes(type, CACHE_BLOCK, 1) * GROUP / CACHE_BLOCK; }
+
+/* Completes a product whose right side starts at a position's key or value, and runs it. */
+INLINE void multiply_cached(const struct job *job, int64_t position, bool is_value, int rows,
+                            struct tile_product *product) {
+    struct sheet sheet = job->sheets[is_value];
+    product->right = cached(job, position, is_value);
+    if (!is_quantized(sheet.type)) {
+        multiply_tile(sheet.type, rows, product);
+        return;
+    }
+    product->scales = page_of(job, position) + scale_offset(sheet, 0, 0);
+    product->first_slot = position % PAGE_TOKENS;
+    ISA(multiply_codes)(sheet.type, !is_value, rows, product);
 }
 
 static int end_of_page(int start, int end) { return smaller(end, (start / PAGE_TOKENS + 1) * PAGE_TOKENS); }
@@ -61,48 +82,42 @@ static void score_keys(const struct job *job, int first_query, int rows, int64_t
     for (int start = seen.first / GROUP * GROUP, stop; start < seen.end; start = stop) {
         stop = end_of_page(start, seen.end);
         bool is_last = stop == seen.end;
-        multiply_tile(job->step->cache_type, rows,
-                      &(struct tile_product){.left = job->queries + first_query * size,
-                                             .left_stride = size,
-                                             .right = cached(job, origin + start, false),
-                                             .step_stride = GROUP,
-                                             .group_stride = GROUP * size,
-                                             .upcoming = cached(job, origin + (is_last ? seen.first : stop), is_last),
-                                             .upcoming_pace = GROUP * job->element_bytes,
-                                             .steps = size,
-                                             .groups = divide_up(stop - start, GROUP),
-                                             .result = job->scores + start,
-                                             .result_stride = SPAN});
+        multiply_cached(job, origin + start, false, rows,
+                        &(struct tile_product){.left = job->queries + first_query * size,
+                                               .left_stride = size,
+                                               .step_stride = GROUP,
+                                               .group_stride = GROUP * cell_count(job->sheets[0]),
+                                               .upcoming = cached(job, origin + (is_last ? seen.first : stop), is_last),
+                                               .upcoming_pace = group_bytes(job->sheets[is_last].type),
+                                               .steps = size,
+                                               .groups = divide_up(stop - start, GROUP),
+                                               .result = job->scores + start,
+                                               .result_stride = SPAN});
     }
 }
 
 /* Latent keys lie in rows, so here the lanes hold queries, and the scores are transposed afterwards. */
 static void score_latent_keys(const struct job *job, int first_query, int rows, int64_t origin, struct range seen) {
     const struct cache_layer *layer = job->layer;
-    int stride = value_stride(layer), skipped = first_query % GROUP, groups = divide_up(skipped + rows, GROUP);
+    int stride = job->sheets[0].width, skipped = first_query % GROUP, groups = divide_up(skipped + rows, GROUP);
     float *scores = job->keys + TILE_ROWS * stride;
     for (int start = seen.first, count; start < seen.end; start += count) {
         count = smaller(TILE_ROWS, end_of_page(start, seen.end) - start);
-        const char *keys = cached(job, origin + start, false);
-        bool is_converted = job->step->cache_type == PYLLM_F16;
-        for (int i = 0; is_converted && i < count * stride; i += GROUP) {
-            UNROLLED
-            for (int offset = 0; offset < GROUP; offset += LANES)
-                store(job->keys + i + offset, load_halves(keys + 2 * (i + offset)));
-        }
-        multiply_tile(
-            PYLLM_F32, count,
-            &(struct tile_product){.left = is_converted ? job->keys : (const float *)keys,
-                                   .left_stride = stride,
-                                   .right = (char *)(job->queries + (first_query - skipped) * layer->key_size),
-                                   .step_stride = GROUP,
-                                   .group_stride = GROUP * layer->key_size,
-                                   .upcoming = cached(job, smaller(origin + start + count, job->end - 1), false),
-                                   .upcoming_pace = divide_up(TILE_ROWS * job->element_bytes, groups),
-                                   .steps = layer->key_size,
-                                   .groups = groups,
-                                   .result = scores,
-                                   .result_stride = groups * GROUP});
+        const float *keys =
+            read_rows(job->sheets[0], page_of(job, origin + start), start % PAGE_TOKENS, count, job->keys);
+        multiply_tile(PYLLM_F32, count,
+                      &(struct tile_product){
+                          .left = keys,
+                          .left_stride = stride,
+                          .right = (char *)(job->queries + (first_query - skipped) * layer->key_size),
+                          .step_stride = GROUP,
+                          .group_stride = GROUP * layer->key_size,
+                          .upcoming = cached(job, smaller(origin + start + count, job->end - 1), false),
+                          .upcoming_pace = divide_up(TILE_ROWS * group_bytes(job->sheets[0].type), GROUP * groups),
+                          .steps = layer->key_size,
+                          .groups = groups,
+                          .result = scores,
+                          .result_stride = groups * GROUP});
         for (int key = 0; key < count; key++)
             for (int row = 0; row < rows; row++)
                 job->scores[row * SPAN + start + key] = scores[key * groups * GROUP + skipped + row];
@@ -167,20 +182,19 @@ static void weigh_values(const struct job *job, int rows, int64_t origin, struct
     const struct cache_layer *layer = job->layer;
     for (int start = seen.first, stop; start < seen.end; start = stop) {
         stop = end_of_page(start, seen.end);
-        const char *values = cached(job, origin + start, true);
         bool looks_ahead = origin + stop < job->end && stop % PAGE_TOKENS == 0;
-        const char *upcoming = looks_ahead ? cached(job, origin + stop, stop < SPAN) : values;
+        const char *upcoming = cached(job, origin + (looks_ahead ? stop : start), !looks_ahead || stop < SPAN);
+        int pace = !layer->is_latent * looks_ahead * group_bytes(job->sheets[stop < SPAN].type);
         for (int row = 0; row < rows; row += TILE_ROWS)
-            multiply_tile(
-                job->step->cache_type, smaller(TILE_ROWS, rows - row),
+            multiply_cached(
+                job, origin + start, true, smaller(TILE_ROWS, rows - row),
                 &(struct tile_product){.left = job->scores + row * SPAN + start,
                                        .left_stride = SPAN,
-                                       .right = values,
-                                       .step_stride = value_stride(layer),
+                                       .step_stride = cell_count(job->sheets[1]),
                                        .group_stride = GROUP,
                                        /* Scoring has read a latent layer's page, which is too large for level 1. */
                                        .upcoming = layer->is_latent ? NULL : upcoming,
-                                       .upcoming_pace = !layer->is_latent * looks_ahead * GROUP * job->element_bytes,
+                                       .upcoming_pace = pace,
                                        .steps = stop - start,
                                        .groups = divide_up(layer->value_size, GROUP),
                                        .result = partial_at(job, partials, row)->sums,

@@ -15,14 +15,19 @@ struct tile_product {
     const float *left;
     int64_t left_stride;
     const char *right;
-    int64_t step_stride, group_stride; /* in elements */
+    int64_t step_stride, group_stride; /* in cells */
     const char *upcoming;              /* to prefetch, or NULL for the next columns of `right`, */
     int upcoming_pace;                 /* this many bytes for each step and group */
     int steps, groups;
     float *result;
     int64_t result_stride;
     bool accumulate;
+    const char *scales; /* if it is quantized: those of the whole sheet */
+    int first_slot;     /* and where `right` is in that */
 };
+
+/* For quantized sheets, in attention_quantized.c. */
+void ISA(multiply_codes)(pyllm_type type, bool are_keys, int rows, const struct tile_product *product);
 
 #define EACH_TILE_SUM(row, vector, rows, vectors)      \
     UNROLLED                                           \
@@ -93,7 +98,7 @@ INLINE void multiply_typed(pyllm_type type, int rows, const struct tile_product 
             multiply_rows(type, constant, product);
 }
 
-static void multiply_tile(pyllm_type type, int rows, const struct tile_product *product) {
+static inline void multiply_tile(pyllm_type type, int rows, const struct tile_product *product) {
     if (type == PYLLM_F16)
         multiply_typed(PYLLM_F16, rows, product);
     else

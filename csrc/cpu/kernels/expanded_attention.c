@@ -1,9 +1,8 @@
 /* Attention over latent memory, by expanding it.
  *
- * A task is one head of many tokens of a sequence. It expands each span into pages of its own, in the cache's type, and
+ * A task is one head of many tokens of a sequence. It expands each span into pages of its own, in F16 or F32, and
  * then attends over those as attention.c does. So its memory does not grow with the sequence. */
 #include "cpu/kernels/attention_span.h"
-#include "cpu/kernels/write_elements.h"
 
 enum { TASK_TOKENS = 2048 }; /* that share each expansion */
 
@@ -39,9 +38,10 @@ static struct scratch_layout lay_out_scratch(const pyllm_tensor *node) {
     at.latest = at.queries + BLOCK_QUERIES * layer.key_size * sizeof(float);
     at.weights = at.latest + TILE_ROWS * partial_bytes(node);
     at.latents = at.weights + all_columns(node) * node->cache_layer.value_size * sizeof(float);
-    at.expanded = at.latents + PAGE_TOKENS * value_stride(&node->cache_layer) * sizeof(float);
+    at.expanded = at.latents + PAGE_TOKENS * round_up(node->cache_layer.key_size, CACHE_BLOCK) * sizeof(float);
     at.pages = at.expanded + PAGE_TOKENS * all_columns(node) * sizeof(float);
-    at.merged = at.pages + SPAN / PAGE_TOKENS * layer_end(&layer) * sizeof(float);
+    at.merged =
+        at.pages + SPAN / PAGE_TOKENS * extent_bytes(layer_end(&layer), (pyllm_cache_type){PYLLM_F32, PYLLM_F32});
     return at;
 }
 
@@ -61,10 +61,10 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED in
 static void load_weights(const struct expansion *task) {
     const pyllm_tensor *node = task->job.node;
     const pyllm_weight *to_keys = node->inputs[2]->weight, *to_values = node->inputs[3]->weight;
-    pyllm_type type = task->job.step->cache_type;
+    pyllm_type type = task->job.sheets[0].type;
     int64_t rank = to_keys->rows;
     float *row = task->latents; /* with the floats after them, there is room for a row of either weight */
-    memset(task->weights, 0, all_columns(node) * rank * task->job.element_bytes);
+    memset(task->weights, 0, all_columns(node) * rank * cell_bytes(type));
     for (int64_t index = 0; index < rank; index++) {
         weight_decode_row(to_keys, task->job.first_head, index, row);
         for (int64_t column = 0; column < to_keys->columns; column += GROUP)
@@ -82,21 +82,20 @@ static void load_weights(const struct expansion *task) {
 static void expand(const struct expansion *task, int64_t start, int count) {
     const struct job *job = &task->job;
     const struct cache_layer *stored = &job->node->cache_layer;
-    pyllm_type type = job->step->cache_type;
-    int rank = stored->value_size, stride = value_stride(stored), columns = all_columns(job->node);
-    const char *rows = page_at(job->step, stored, job->first_row, start) +
-                       value_offset(stored, 0, start % PAGE_TOKENS) * job->element_bytes;
-    for (int i = 0; i < count * stride; i += LANES)
-        store(task->latents + i, type == PYLLM_F16 ? load_halves(rows + 2 * i) : load((const float *)rows + i));
+    struct sheet sheet = sheet_of(stored, job->step->cache_type, 0, false);
+    pyllm_type type = job->sheets[0].type;
+    int rank = stored->value_size, stride = sheet.width, columns = all_columns(job->node);
+    const float *latents =
+        read_rows(sheet, page_at(job->step, stored, job->first_row, start), start % PAGE_TOKENS, count, task->latents);
 
     /* As many columns as a tile can take stay in level 1 while the positions pass. */
     const int width = widest_groups(TILE_ROWS) * GROUP;
     for (int column = 0; column < columns; column += width)
         for (int row = 0; row < count; row += TILE_ROWS)
             multiply_tile(type, smaller(TILE_ROWS, count - row),
-                          &(struct tile_product){.left = task->latents + row * stride,
+                          &(struct tile_product){.left = latents + row * stride,
                                                  .left_stride = stride,
-                                                 .right = task->weights + (int64_t)column * rank * job->element_bytes,
+                                                 .right = task->weights + (int64_t)column * rank * cell_bytes(type),
                                                  .step_stride = GROUP,
                                                  .group_stride = GROUP * rank,
                                                  .upcoming = task->weights,
@@ -105,15 +104,15 @@ static void expand(const struct expansion *task, int64_t start, int count) {
                                                  .result = task->expanded + row * columns + column,
                                                  .result_stride = columns});
 
-    char *page = task->pages + start % SPAN / PAGE_TOKENS * layer_end(&task->layer) * job->element_bytes;
+    char *page = task->pages + start % SPAN / PAGE_TOKENS * job->own_page_bytes;
     int size = last_size(job->node->inputs[2]);
     for (int row = 0, slot = start % PAGE_TOKENS; row < count; row++, slot++) {
-        const float *expanded = task->expanded + row * columns, *rest = task->latents + row * stride + rank;
-        int64_t key = key_offset(&task->layer, 0, slot);
-        write_elements(type, expanded, size, page, key, KEY_GROUP);
-        write_elements(type, rest, stored->key_size - rank, page, key + size * KEY_GROUP, KEY_GROUP);
-        write_elements(type, expanded + key_columns(job->node), task->layer.value_size, page,
-                       value_offset(&task->layer, 0, slot), 1);
+        const float *expanded = task->expanded + row * columns, *rest = latents + row * stride + rank;
+        char *key = page + slot_offset(job->sheets[0], slot);
+        write_elements(type, expanded, size, key, 0, KEY_GROUP);
+        write_elements(type, rest, stored->key_size - rank, key, size * KEY_GROUP, KEY_GROUP);
+        write_elements(type, expanded + key_columns(job->node), task->layer.value_size,
+                       page + slot_offset(job->sheets[1], slot), 0, 1);
     }
 }
 
@@ -138,7 +137,6 @@ static void compute_task(const struct kernel *kernel, const struct step *step, i
                                      .first_row = piece.first_row,
                                      .first_head = number / pieces[0].tokens,
                                      .group = 1,
-                                     .element_bytes = format_of(step->cache_type).block_bytes,
                                      .partial_bytes = partial_bytes(node),
                                      .scores = (float *)scratch,
                                      .queries = (float *)(scratch + at.queries)},
@@ -148,6 +146,10 @@ static void compute_task(const struct kernel *kernel, const struct step *step, i
                              .expanded = (float *)(scratch + at.expanded),
                              .pages = scratch + at.pages};
     struct job *job = &task.job;
+    pyllm_type own = step->cache_type.keys == PYLLM_F32 ? PYLLM_F32 : PYLLM_F16;
+    for (int is_value = 0; is_value < 2; is_value++)
+        job->sheets[is_value] = sheet_of(&task.layer, (pyllm_cache_type){own, own}, 0, is_value);
+    job->own_page_bytes = extent_bytes(layer_end(&task.layer), (pyllm_cache_type){own, own});
     char *merged = scratch + at.merged;
     load_weights(&task);
     for (int token = 0; token < piece.tokens; token++)

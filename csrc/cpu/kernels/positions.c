@@ -1,5 +1,5 @@
 /* What happens to keys before attention: rotation, and the write into the cache. */
-#include "cpu/kernels/write_elements.h"
+#include "cpu/kernels/sheets.h"
 
 /* Once a token, for all layers and heads. */
 void ISA(rope_table)(const pyllm_tensor *node, struct row row) {
@@ -47,14 +47,14 @@ void ISA(rope)(const pyllm_tensor *node, struct row row) {
 
 void ISA(cache_write)(const pyllm_tensor *node, struct row row) {
     const struct cache_layer *layer = &node->cache_layer;
-    pyllm_type type = row.step->cache_type;
-    /* A latent layer's keys are laid out as values. */
-    const float *keys = input_row(node, 0, row), *values = input_row(node, !layer->is_latent, row);
-    int32_t position = row.step->positions[row.index], slot = position % PAGE_TOKENS;
-    int value_size = last_size(node->inputs[!layer->is_latent]);
+    int32_t position = row.step->positions[row.index];
     char *page = page_at(row.step, layer, row.index, position);
-    for (int head = 0; head < layer->heads; head++, keys += layer->key_size, values += value_size) {
-        write_elements(type, keys, separate_key_size(layer), page, key_offset(layer, head, slot), KEY_GROUP);
-        write_elements(type, values, value_size, page, value_offset(layer, head, slot), 1);
+    int64_t head_bytes =
+        sheet_of(layer, row.step->cache_type, 1, false).offset - sheet_of(layer, row.step->cache_type, 0, false).offset;
+    for (int is_value = 0; is_value <= !layer->is_latent; is_value++) {
+        struct sheet sheet = sheet_of(layer, row.step->cache_type, 0, is_value);
+        const float *vectors = input_row(node, is_value, row);
+        for (int head = 0; head < layer->heads; head++, sheet.offset += head_bytes)
+            write_vector(sheet, page, position % PAGE_TOKENS, vectors + head * sheet.size);
     }
 }

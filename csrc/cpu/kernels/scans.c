@@ -130,10 +130,11 @@ static void compute_task(const struct kernel *kernel, const struct step *step, i
                             .first_column = first_column,
                             .columns = smaller(STATE_GROUP, last_size(node) - first_column),
                             .size = size,
-                            .from = old_state(node, sequence) + group * size * STATE_GROUP,
-                            .to = new_state(node, sequence) + group * size * STATE_GROUP};
-    for (int32_t token = 0; token < sequence->token_count; token++, update.row++, update.from = update.to)
+                            .from = old_state(node, sequence) + group * size * STATE_GROUP};
+    for (int32_t token = 0; token < sequence->token_count; token++, update.row++, update.from = update.to) {
+        update.to = new_state(node, step, update.row) + group * size * STATE_GROUP;
         apply(&update);
+    }
 }
 
 void ISA(resolve_scan)(struct kernel *kernel, UNUSED int64_t max_rows) {

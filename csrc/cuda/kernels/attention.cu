@@ -43,12 +43,13 @@ DEVICE range visible_to(const Attention &attention, const Sequence &sequence, in
     if (attention.layer.is_in_source)
         return {0, sequence.source_length};
     return visible_from(&attention.layer, sequence.length + row - sequence.first_row,
-                        sequence.length + sequence.token_count);
+                        sequence.floors[attention.layer.pool], sequence.length + sequence.token_count);
 }
 
 DEVICE float *partial_of(const Step &step, const Attention &attention, int row, int head, int span) {
-    return step.partials +
-           ((int64_t(row) * attention.heads + head) * step.most_spans + span) * partial_floats(attention.layer);
+    const Sequence &sequence = sequence_of(step, row);
+    int64_t slot = sequence.partials.first + (row - sequence.first_row) * sequence.partials.spans + span;
+    return step.partials + (slot * attention.heads + head) * partial_floats(attention.layer);
 }
 
 // The queries of one sequence for one key head, by token and then by head. Each sequence's blocks start at a number
@@ -114,10 +115,7 @@ __device__ __noinline__ float bias_at(const Attention &attention, int head, int 
 }
 
 // A warp's work on one span.
-template <typename Tiles> struct Span {
-    using Stream = ChunkStream<typename Tiles::Element>;
-    static constexpr int ELEMENT = sizeof(typename Tiles::Element);
-
+struct Span {
     const Attention &attention;
     int origin;
     range seen; // by any of the warp's queries
@@ -135,11 +133,11 @@ template <typename Tiles> struct Span {
                 act(pair), act(pair + 1);
     }
 
-    DEVICE void score(Stream &stream, const Query (&queries)[2]) {
+    template <typename Tiles> DEVICE void score(ChunkStream &stream, pyllm_type type, const Query (&queries)[2]) {
         const char *chunk = nullptr;
         ROLLED
         for (int column = 0, size = attention.layer.key_size; column < size; column += 16) {
-            if (column % Stream::COLUMNS == 0)
+            if (column % chunk_columns(type) == 0)
                 chunk = stream.next();
             if (!sees(0, SPAN))
                 continue;
@@ -151,8 +149,8 @@ template <typename Tiles> struct Span {
                 left[index / 4][index % 4] = own < size ? query.values[own] * query.magnifier : 0;
             }
             const Tiles tiles(left);
-            const char *corner = chunk + column % Stream::COLUMNS * ELEMENT;
-            each_seen_pair([&](int pair) { tiles.times_keys(corner + 16 * pair * CHUNK_STRIDE, scores[pair]); });
+            int inner = column % chunk_columns(type);
+            each_seen_pair([&](int pair) { tiles.times_keys({chunk, 16 * pair, inner}, type, scores[pair]); });
         }
     }
 
@@ -184,14 +182,15 @@ template <typename Tiles> struct Span {
         each_score(half, [&](float &score, int) {
             score = expf(score - peak);
             total += score;
-            score *= Tiles::WEIGHT_SCALE;
+            score *= WEIGHT_SCALE;
         });
         return {peak, across_lanes(total, Add(), 4)};
     }
 
     // `take(half, column, earlier, sum)` gets the weighted sums of the values. `earlier(half, column)` is asked for
     // first, so that a load in it overlaps the products, and is passed on.
-    template <typename Earlier, typename Take> DEVICE void weigh(Stream &stream, Earlier earlier, Take take) const {
+    template <typename Tiles, typename Earlier, typename Take>
+    DEVICE void weigh(ChunkStream &stream, pyllm_type type, Earlier earlier, Take take) const {
         Tiles weights[PAIRS];
         UNROLLED
         for (int pair = 0; pair < PAIRS; pair++)
@@ -199,7 +198,7 @@ template <typename Tiles> struct Span {
         const char *chunk = nullptr;
         ROLLED
         for (int column = 0, size = attention.layer.value_size; column < size; column += 16) {
-            if (column % Stream::COLUMNS == 0)
+            if (column % chunk_columns(type) == 0)
                 chunk = stream.next();
             if (!sees(0, SPAN))
                 continue;
@@ -211,10 +210,10 @@ template <typename Tiles> struct Span {
             };
             TilePair sums = {}, before = {};
             each_sum([&](int tile, int index, int own) { before[tile][index] = earlier(index / 2, own); });
-            const char *corner = chunk + column % Stream::COLUMNS * ELEMENT;
-            each_seen_pair([&](int pair) { weights[pair].times_values(corner + 16 * pair * CHUNK_STRIDE, sums); });
+            int inner = column % chunk_columns(type);
+            each_seen_pair([&](int pair) { weights[pair].times_values({chunk, 16 * pair, inner}, type, sums); });
             each_sum([&](int tile, int index, int own) {
-                take(index / 2, own, before[tile][index], sums[tile][index] * (1 / Tiles::WEIGHT_SCALE));
+                take(index / 2, own, before[tile][index], sums[tile][index] * (1 / WEIGHT_SCALE));
             });
         }
     }
@@ -230,7 +229,7 @@ struct Destination {
         int first = query.visible.first / SPAN, last = (query.visible.end - 1) / SPAN;
         if (!query.visible.end || span < first || span > last)
             return;
-        if (step.partials) {
+        if (sequence_of(step, query.row).partials.spans) {
             sums = partial_of(step, attention, query.row, query.head, span - first) + 2;
             if (fragment_pair() == 0)
                 sums[-2] = softmax.peak, sums[-1] = softmax.total;
@@ -243,23 +242,36 @@ struct Destination {
     }
 };
 
-template <typename Tiles>
+// Calls `act` with blank tiles for a type.
+template <typename Action> DEVICE void with_tiles(pyllm_type type, Action act) {
+    if (type == PYLLM_F16)
+        act(HalfTiles(), PYLLM_F16);
+    else if (type == PYLLM_F32)
+        act(FloatTiles(), PYLLM_F32);
+    else
+        act(CodeTiles(), type);
+}
+
+// The usual cache has a kernel of its own, which needs fewer registers.
+template <bool IS_F16>
 __global__ __launch_bounds__(ATTENTION_THREADS) void attend(const __grid_constant__ Step step,
                                                             const __grid_constant__ Attention attention) {
     const Queries block(step, attention);
     const range all = block.visible(0, BLOCK_QUERIES);
     int span = all.first / SPAN + blockIdx.z, first_query = warp_number() * WARP_QUERIES;
-    if (int64_t(span) * SPAN >= all.end)
+    int stride = block.sequence->partials.spans ? gridDim.z : 1;
+    if (int(blockIdx.z) >= stride || int64_t(span) * SPAN >= all.end)
         return;
-    typename Span<Tiles>::Stream stream(attention.layer, page_table(step, *block.sequence, attention.layer), blockIdx.y,
-                                        all, span, gridDim.z);
+    ChunkStream stream(attention.layer, IS_F16 ? pyllm_cache_type{PYLLM_F16, PYLLM_F16} : step.cache_type,
+                       page_table(step, *block.sequence, attention.layer), all, span, stride);
     const range seen = block.visible(first_query, WARP_QUERIES);
     Query queries[] = {{block, first_query + fragment_row()}, {block, first_query + fragment_row() + 8}};
     int position_of_row_0 = block.sequence->length - block.sequence->first_row;
 
-    for (; int64_t(span) * SPAN < all.end; span += gridDim.z) {
-        Span<Tiles> work = {attention, span * SPAN, seen};
-        work.score(stream, queries);
+    for (; int64_t(span) * SPAN < all.end; span += stride) {
+        Span work = {attention, span * SPAN, seen};
+        with_tiles(stream.types.keys,
+                   [&](auto tiles, pyllm_type type) { work.score<decltype(tiles)>(stream, type, queries); });
         auto destination = [&](int half) {
             Query &query = queries[half];
             Softmax softmax =
@@ -267,19 +279,22 @@ __global__ __launch_bounds__(ATTENTION_THREADS) void attend(const __grid_constan
             return Destination(step, attention, query, span, softmax);
         };
         const Destination to[] = {destination(0), destination(1)};
-        work.weigh(
-            stream, [&](int half, int column) { return to[half].is_continued ? to[half].sums[column] : 0; },
-            [&](int half, int column, float earlier, float sum) {
-                sum = to[half].merger(earlier, sum);
-                if (to[half].sums)
-                    to[half].sums[column] = to[half].is_last ? conclude(sum, queries[half].merged) : sum;
-            });
+        auto earlier = [&](int half, int column) { return to[half].is_continued ? to[half].sums[column] : 0; };
+        auto take = [&](int half, int column, float before, float sum) {
+            sum = to[half].merger(before, sum);
+            if (to[half].sums)
+                to[half].sums[column] = to[half].is_last ? conclude(sum, queries[half].merged) : sum;
+        };
+        with_tiles(stream.types.values,
+                   [&](auto tiles, pyllm_type type) { work.weigh<decltype(tiles)>(stream, type, earlier, take); });
     }
 }
 
 // A block takes one query.
 __global__ void merge_spans(const __grid_constant__ Step step, const __grid_constant__ Attention attention) {
     int row = blockIdx.x / attention.heads, head = blockIdx.x % attention.heads, size = attention.layer.value_size;
+    if (!sequence_of(step, row).partials.spans)
+        return;
     range visible = visible_to(attention, sequence_of(step, row), row);
     int spans = (visible.end - 1) / SPAN - visible.first / SPAN + 1;
     IN_PARALLEL(column, size) {
@@ -301,11 +316,13 @@ void launch_attention(Target target, const Step &step, const Attention &attentio
     if (tokens == 0)
         return;
     int64_t blocks = (tokens * (attention.heads / key_heads) - 1) / BLOCK_QUERIES + step.sequence_count;
-    int sharing =
-        step.partials ? smaller(divide_up(2 * target.multiprocessors, blocks * key_heads), step.most_spans) : 1;
+    int sharing = 1;
+    if (step.split_count)
+        sharing = smaller(divide_up(2 * target.multiprocessors, step.split_count * key_heads), step.most_spans);
+    bool is_f16 = step.cache_type.keys == PYLLM_F16 && step.cache_type.values == PYLLM_F16;
     launch(target, {blocks, ATTENTION_THREADS, CHUNKS_IN_FLIGHT * CHUNK_BYTES, int(key_heads), sharing},
-           step.cache_type == PYLLM_F16 ? attend<HalfTiles> : attend<FloatTiles>, step, attention);
-    if (step.partials)
+           is_f16 ? attend<true> : attend<false>, step, attention);
+    if (step.split_count)
         launch(target, {tokens * attention.heads, int(smaller(round_up(attention.layer.value_size, WARP), 512))},
                merge_spans, step, attention);
 }

@@ -84,6 +84,9 @@ template <typename Number, typename Combine> DEVICE Number across_block(Number o
 
 DEVICE const Sequence &sequence_of(const Step &step, int row) { return step.sequences[step.sequence_of[row]]; }
 
+// The tokens from one mark to the next share a state, which only the last of them has to write.
+DEVICE bool ends_state(const Step &step, int row) { return step.states[row] != step.states[row + 1]; }
+
 DEVICE char *const *page_table(const Step &step, const Sequence &sequence, const cache_layer &layer) {
     return step.pages + sequence.tables[layer.is_in_source][layer.pool];
 }

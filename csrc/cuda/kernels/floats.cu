@@ -90,7 +90,7 @@ __global__ __launch_bounds__(WARPS *WARP, 2) void floats_few(const __grid_consta
     const Task task = find_task(products);
     if (task.batch.count == 0)
         return;
-    constexpr int STEPS_IN_FLIGHT = 4;
+    constexpr int STEPS_IN_FLIGHT = 4 / Weights<TYPE>::PIECES;
     const float *vector = vector_of(task, 0);
     int columns = task.product.weights.columns;
     add_segments(task, WARP, [&](int segment, float *results) {

@@ -19,21 +19,28 @@ struct Target {
 
 // ---- The step ----
 
+// Where a sequence's spans of attention wait to be merged, if they go to different blocks.
+struct Partials {
+    int first, spans; // the second is for each token, and 0 if attention is not split
+};
+
 struct Sequence {
     int first_row, token_count, length, source_length; // the lengths are from before the step
     int tables[2][MAX_POOLS]; // where page 0 of each pool would be in `Step::pages`: its own, then its source's
-    const float *old_state;   // null for zeros
-    float *new_state;
+    int floors[MAX_POOLS];
+    Partials partials;
+    const float *old_state; // null for zeros
 };
 
 // Lengths and page tables are behind pointers, so a graph that was captured in one step serves the next.
 struct Step {
     int row_counts[PYLLM_ROWS_OUTPUTS + 1], sequence_count;
-    pyllm_type cache_type;
-    int most_spans;  // that a token attends to, if attention is split over them
-    float *partials; // for that, and otherwise null
+    pyllm_cache_type cache_type;
+    int split_count, most_spans; // the sequences whose attention is split, and the spans of the longest
+    float *partials;
     const Sequence *sequences;
     const int *positions, *sequence_of, *output_rows;
+    float *const *states; // for each token, the one that it is written to, and then a null
     char *const *pages;
 };
 

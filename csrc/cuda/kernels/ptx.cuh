@@ -101,3 +101,10 @@ __device__ inline uint32_t larger_halves(uint32_t a, uint32_t b) {
     asm("max.f16x2 %0, %1, %2;" : "=r"(bits) : "r"(a), "r"(b));
     return bits;
 }
+
+// a * b + c, in each half.
+__device__ inline uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t bits;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(a), "r"(b), "r"(c));
+    return bits;
+}

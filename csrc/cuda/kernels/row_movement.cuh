@@ -47,7 +47,7 @@ DEVICE void neighbours(const Row &row) {
         else if (has_state && sequence.old_state)
             value = sequence.old_state[row.op.state_offset + (before + token) * width + column];
         row.result()[element] = value;
-        if (has_state && own == sequence.token_count - 1 && element >= width)
-            sequence.new_state[row.op.state_offset + element - width] = value;
+        if (has_state && element >= width && ends_state(row.step, row.index))
+            row.step.states[row.index][row.op.state_offset + element - width] = value;
     }
 }

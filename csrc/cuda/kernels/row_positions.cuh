@@ -28,33 +28,54 @@ DEVICE void rope(const Row &row) {
     });
 }
 
-// An F16 cache saturates: one large value must not turn every later token into NaN.
-DEVICE void write_element(pyllm_type type, char *page, int64_t offset, float value) {
-    constexpr float HALF_MAX = 65504;
-    if (type == PYLLM_F32)
-        reinterpret_cast<float *>(page)[offset] = value;
-    else
-        reinterpret_cast<uint16_t *>(page)[offset] =
-            to_halves(fabsf(value) > HALF_MAX ? copysignf(HALF_MAX, value) : value, 0);
+// A lane has each of a block's values, and rounds it as quant/encode.c does.
+DEVICE void write_block(const sheet &to, char *page, int slot, int block, float value) {
+    bool is_narrow = to.type == PYLLM_Q4_0;
+    int own = __float_as_int(fabsf(value)), peak = across_lanes(own, Larger()); // a NaN wins
+    float extreme = __shfl_sync(ALL_LANES, value, __ffs(__ballot_sync(ALL_LANES, own == peak)) - 1);
+    float scale = is_narrow ? extreme / -8 : __int_as_float(peak) / 127;
+    float scaled = fabsf(scale) >= 0x1p-126f ? value * (1 / scale) : 0;
+    int code = is_narrow ? min(int(scaled + 8.5f), 15) : int(scaled + copysignf(0x1.fffffep-2f, scaled));
+    int upper = __shfl_down_sync(ALL_LANES, code, CACHE_BLOCK / 2), cells = block_cells(to.type);
+    if (lane_number() < cells)
+        page[slot_offset(to, slot) + block * cells + lane_number()] = is_narrow ? code | upper << 4 : code;
+    if (lane_number() == 0)
+        *reinterpret_cast<uint16_t *>(page + scale_offset(to, block, slot)) = to_halves(scale, 0);
 }
 
-// A warp takes a head. It fills the rows up with zeros, and spoils the key of a value that is not finite.
+// A warp writes one vector, or NaNs if it `is_spoiled`, and fills it up with zeros. Returns whether it stored a value
+// that is not finite.
+DEVICE bool write_vector(const sheet &to, char *page, int slot, const float *source, bool is_spoiled) {
+    float largest = to.type == PYLLM_F32 ? INFINITY : LARGEST_CACHED(to.type);
+    bool is_finite = true;
+    ROLLED
+    for (int first = 0; first < to.width; first += WARP) {
+        int column = first + lane_number();
+        float value = is_spoiled ? NAN : column < to.size ? source[column] : 0;
+        value = fabsf(value) > largest ? copysignf(largest, value) : value;
+        is_finite &= fabsf(value) < INFINITY;
+        if (is_quantized(to.type))
+            write_block(to, page, slot, first / CACHE_BLOCK, value);
+        else if (column < to.width && to.type == PYLLM_F16)
+            reinterpret_cast<uint16_t *>(page + slot_offset(to, slot))[column] = to_halves(value, 0);
+        else if (column < to.width)
+            reinterpret_cast<float *>(page + slot_offset(to, slot))[column] = value;
+    }
+    return __any_sync(ALL_LANES, !is_finite);
+}
+
+// A warp takes a head. It spoils the key of a value that is not finite.
 DEVICE void cache_write(const Row &row) {
     const cache_layer &layer = row.op.layer;
-    pyllm_type type = row.step.cache_type;
-    int position = row.step.positions[row.index], slot = position % PAGE_TOKENS;
+    int position = row.step.positions[row.index];
     char *page = page_table(row.step, sequence_of(row.step, row.index), layer)[position / PAGE_TOKENS];
     for (int head = warp_number(); head < layer.heads; head += warp_count()) {
         bool is_spoiled = false;
-        for (int column = lane_number(); !layer.is_latent && column < value_stride(&layer); column += WARP) {
-            float value = column < layer.value_size ? row.input(1)[head * layer.value_size + column] : 0;
-            is_spoiled |= value != value || (type == PYLLM_F32 && fabsf(value) == INFINITY);
-            write_element(type, page, value_offset(&layer, head, slot) + column, value);
-        }
-        is_spoiled = __any_sync(ALL_LANES, is_spoiled);
-        for (int column = lane_number(); column < key_stride(&layer); column += WARP) {
-            float key = column < layer.key_size ? row.input(0)[head * layer.key_size + column] : 0;
-            write_element(type, page, key_offset(&layer, head, slot) + column, is_spoiled ? NAN : key);
+        ROLLED
+        for (int is_value = !layer.is_latent; is_value >= 0; is_value--) {
+            const sheet to = sheet_of(&layer, row.step.cache_type, head, is_value);
+            is_spoiled =
+                write_vector(to, page, position % PAGE_TOKENS, row.input(is_value) + head * to.size, is_spoiled);
         }
     }
 }

@@ -76,9 +76,9 @@ __global__ __launch_bounds__(THREADS) void run_scan(const __grid_constant__ Step
                                                     : own.attention_step(scan, row, head, column);
         if (wanted == column && thread_number() % lanes == 0)
             scan.result.at(row)[head * scan.columns + column] = result;
+        if (wanted == column && ends_state(step, row))
+            own.each([&](float &value, int index) { step.states[row][offset + index * STATE_GROUP] = value; });
     }
-    if (wanted == column)
-        own.each([&](float &value, int index) { sequence.new_state[offset + index * STATE_GROUP] = value; });
 }
 
 // A block takes one group of one sequence.

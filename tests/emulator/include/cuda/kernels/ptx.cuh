@@ -101,3 +101,13 @@ inline float from_half(uint16_t bits) { return __builtin_bit_cast(emulator::Half
 inline uint32_t larger_halves(uint32_t a, uint32_t b) {
     return emulator::larger_half(a >> 16, b >> 16) << 16 | emulator::larger_half(a, b);
 }
+
+inline uint32_t multiply_add_halves(uint32_t a, uint32_t b, uint32_t c) {
+    auto half = [=](int shift) -> uint32_t {
+        double exact = double(from_half(a >> shift)) * from_half(b >> shift) + from_half(c >> shift);
+        // Nearly always a float holds it, and converting that takes one instruction.
+        return exact == float(exact) || exact != exact ? emulator::to_half(exact)
+                                                       : __builtin_bit_cast(uint16_t, emulator::Half(exact));
+    };
+    return half(16) << 16 | half(0);
+}
