@@ -1,8 +1,13 @@
 """The exceptions that pyllm raises on purpose, and its warning category."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of every exception that pyllm raises on purpose."""
+
+    completions: list[Any] | None = None
+    """If it ended one of a call's several generations: the results of all of them, in order."""
 
 
 class ArgumentError(Error, ValueError):
@@ -15,6 +20,10 @@ class GrammarError(ArgumentError):
 
 class ModelFileError(Error):
     """A model cannot be found or read, or its files are damaged or inconsistent."""
+
+
+class StateFileError(Error):
+    """A saved state cannot be read or written, is damaged, or belongs to another model or other settings."""
 
 
 class UnsupportedError(Error):

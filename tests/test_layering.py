@@ -22,7 +22,7 @@ C_LEVELS = [
 ]
 PYTHON_LEVELS = [
     {"errors"},
-    {"arguments", "_graph", "_runtime"},
+    {"arguments", "progress", "_graph", "_runtime"},
     {"formats"},
     {"nn", "text"},
     {"models", "samplers"},

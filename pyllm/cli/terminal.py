@@ -4,14 +4,12 @@ import contextlib
 import json
 import re
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+
+from pyllm import progress
 
 # C0 and C1 controls other than tab and newline, and the surrogates that stand for bytes that are not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-# A bar for a shorter load would only flicker, and importing it would delay the first token.
-_QUIET_SECONDS = 0.3
 
 
 def printable(text: str) -> str:
@@ -68,33 +66,6 @@ def write_facts(facts: Mapping[str, object]) -> None:
     write_table([(name, str(value)) for name, value in facts.items() if value is not None])
 
 
-@contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback for the bytes done and the total, if stderr is a terminal. The bar is erased at the end."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    started: float | None = None
-    draw: Callable[[int, int], None] | None = None
-
-    def report(done: int, total: int) -> None:
-        nonlocal started, draw
-        started = started or time.monotonic()
-        if draw is None and time.monotonic() - started >= _QUIET_SECONDS:
-            draw = stack.enter_context(_bar(title))
-        if draw:
-            draw(done, total)
-
-    with contextlib.ExitStack() as stack:
-        yield report
-
-
-@contextlib.contextmanager
-def _bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress
-
-    columns = title, BarColumn(), DownloadColumn(binary_units=True)
-    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(title, visible=False)
-        yield lambda done, total: bar.update(task, completed=done, total=total, visible=True)
+def progress_bar(title: str) -> contextlib.AbstractContextManager[progress.Report | None]:
+    """A callback for the bytes done and the total, if stderr is a terminal."""
+    return progress.progress_bar(title, in_bytes=True) if sys.stderr.isatty() else contextlib.nullcontext()

@@ -27,7 +27,7 @@ def load_factors(path: Path, network: Network, settings: ContextSettings, backen
     sites = network.sites(settings)
     shapes = {site: matrix.shape for site, matrix in sites.items()}
     base = BaseModel(network.architecture.table, _complete_keys(network.config), shapes, holds)
-    return Factors(read_adapter(path, base), sites, backend)
+    return Factors(path.name, read_adapter(path, base), sites, backend)
 
 
 def _complete_keys(config: Config) -> Metadata:

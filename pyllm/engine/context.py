@@ -1,9 +1,10 @@
-"""Direct control over sequences: append tokens, get logits, fork and rewind."""
+"""Direct control over sequences: append tokens, get logits, fork, rewind, shift, save and restore."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +13,24 @@ from pyllm import arguments
 from pyllm._graph import WHOLE_SEQUENCE
 from pyllm._runtime import Sequence
 from pyllm.arguments import TokensOrEmbeddings
+from pyllm.engine import states
 from pyllm.engine.adapter import Mix
+from pyllm.engine.history import History
+from pyllm.engine.identity import Identity, identify
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Observer
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work, parse_input
-from pyllm.errors import ArgumentError, ContextFullError, StateError, UnsupportedError
+from pyllm.errors import ArgumentError, ContextFullError, OutOfMemoryError, StateError, UnsupportedError
+from pyllm.formats.files import StrPath
 from pyllm.samplers import Candidates, SamplerChain
 from pyllm.samplers.pipeline import Outcome
 from pyllm.text import Tokenizer
+
+_Result = TypeVar("_Result")
+
+# A window takes far more memory than a recurrent state.
+_WINDOW_SNAPSHOTS, _STATE_SNAPSHOTS = 1, 8
 
 
 class Context:
@@ -39,10 +49,15 @@ class Context:
         self._has_logits = network.has_logits
         self._observer = observer
         self._adapters = adapters
-        self._sequences: dict[int, Sequence] = {}
-        # Each sequence's tokens, up to the first that was an embedding or that a callback changed.
-        self._repeatable: dict[int, list[int]] = {}
-        self._encoded: set[int] = set()
+        self._histories: dict[int, History] = {}
+        self._identify: Callable[[], Identity] = functools.cache(
+            functools.partial(identify, network, runner.settings, adapters, exact=runner.is_exact)
+        )
+        self._most_snapshots = 0
+        # A call that runs out of room with snapshots is repeated without, and a callback would see that.
+        if runner.cache.forgets and runner.block == 1 and observer is None:
+            usual = _WINDOW_SNAPSHOTS if runner.cache.has_windows else _STATE_SNAPSHOTS
+            self._most_snapshots = usual if runner.settings.snapshots is None else runner.settings.snapshots
         self._lock = threading.RLock()
         self._user: object = None
         self._is_closed = False
@@ -54,7 +69,7 @@ class Context:
 
     @property
     def used_bytes(self) -> int:
-        """The memory that the sequences' keys, values and states take. What they share counts once."""
+        """The memory that the sequences' keys, values, states and snapshots take. What they share counts once."""
         with self._use() as runner:
             return runner.cache.used_bytes + (runner.encoder.cache.used_bytes if runner.encoder else 0)
 
@@ -64,12 +79,8 @@ class Context:
             if runner.encoder is None:
                 raise UnsupportedError("the model has no encoder to feed a decoder")
             tokens, extras = self._checked(_number(seq), 0, ids)
-            sequence = runner.after_encoding(
-                Work(Sequence(runner.encoder.cache), tokens, 0, extras, self._adapters), seq
-            )
-            self._drop(seq)
-            self._sequences[seq] = sequence
-            self._encoded.add(seq)
+            work = Work(Sequence(runner.encoder.cache), tokens, 0, extras, self._adapters)
+            self._replace(seq, History(runner.after_encoding(work, seq)))
 
     def decode(self, ids: TokensOrEmbeddings, seq: int = 0, logits: str = "last") -> NDArray[np.float32]:
         """Append token ids to a sequence, and return [rows, vocabulary] logits for the "last", "all" or "none".
@@ -103,59 +114,75 @@ class Context:
         if len({id(chains[seq]) for seq in batch}) < len(batch):
             raise ArgumentError("a chain serves one sequence, so give the others clones of it")
         outcomes: dict[int, Outcome] = {}
-        with self._appending(batch, "last") as (runner, works, numbers):
+        with self._use() as runner:
+            works = self._works(runner, batch, "last")
             pipelines = {seq: chains[seq]._bind(self._sizes[0], self._tokenizer) for seq in works}
-            begun = {seq: pipeline.begin() for seq, pipeline in pipelines.items()}
-            runner.sample(
-                [work._replace(samplings=[begun[seq]]) for seq, work in works.items()],
-                numbers,
-                then=lambda: outcomes.update({seq: pipelines[seq].finish(begun[seq]) for seq in works}),
-            )
+            works = {seq: work._replace(samplings=[pipelines[seq].begin()]) for seq, work in works.items()}
+
+            def finish() -> None:
+                outcomes.update({seq: pipelines[seq].finish(work.samplings[0]) for seq, work in works.items()})
+
+            self._run(works, functools.partial(runner.sample, then=finish))
         return {seq: pipelines[seq].conclude(outcome) for seq, outcome in outcomes.items()}
 
     def length(self, seq: int = 0) -> int:
         """The number of tokens in a sequence."""
         with self._use() as runner:
-            return len(self._sequence(runner, seq))
+            return len(self._history(runner, seq).sequence)
+
+    def tokens(self, seq: int = 0) -> list[int]:
+        """The ids in a sequence. An embedding counts as token 0."""
+        with self._use() as runner:
+            return [max(entry, ~entry) for entry in self._history(runner, seq).entries]
 
     def fork(self, source: int, target: int) -> None:
         """Make `target` a copy of `source`, in place of what it held. The two share memory as far as they agree."""
         with self._use() as runner:
-            copy = Sequence(runner.cache, self._sequence(runner, source))
-            if _number(target) == source:
-                return
-            self._drop(target)
-            self._sequences[target] = copy
-            self._repeatable[target] = list(self._repeatable.get(source, []))
-            if source in self._encoded:
-                self._encoded.add(target)
+            history = self._history(runner, source)
+            if _number(target) != source:
+                self._replace(target, history.fork(runner))
 
     def rewind(self, seq: int = 0, length: int = 0) -> None:
         """Keep only the first `length` tokens of a sequence.
 
-        They are computed again if a sliding window or a recurrent state has moved on from them.
+        If a sliding window or a recurrent state has moved on from them, they are computed again from a snapshot.
         """
         with self._use() as runner:
-            sequence, tokens = self._sequence(runner, seq), self._repeatable.get(seq, [])
-            length = arguments.integer("length", length)
-            if length >= len(sequence) or sequence.can_rewind(length):
-                sequence.rewind(length)
-            elif length > len(tokens):
-                raise UnsupportedError(
-                    f"rewinding sequence {seq} to {length} tokens means computing them again, "
-                    f"but from token {len(tokens)} on they were embeddings, or changed by on_eval"
-                )
-            else:
-                fresh = Sequence(runner.cache, sequence)
-                fresh.rewind(0)
-                runner.run([Work(fresh, np.array(tokens[:length], np.int32), 0, adapters=self._adapters)])
-                sequence.swap(fresh)
-            del tokens[length:]
+            history, length = self._history(runner, seq), arguments.integer("length", length)
+            self._with_room(lambda: history.rewind(length, runner, self._adapters))
+
+    def shift(self, seq: int = 0, start: int = 0, count: int = 0) -> None:
+        """Drop `count` tokens from `start` on, and move the later ones up without computing them again."""
+        with self._use() as runner:
+            history = self._history(runner, seq)
+            runner.graph.check_shift()
+            start = arguments.integer("start", start, 0, len(history.sequence))
+            count = arguments.integer("count", count, 0, len(history.sequence) - start)
+            if start + count == len(history.sequence):
+                self._with_room(lambda: history.rewind(start, runner, self._adapters))
+            elif count:
+                self._with_room(lambda: history.shift(start, count, runner, self._most_snapshots))
 
     def remove(self, seq: int) -> None:
         """Forget a sequence."""
         with self._use():
-            self._drop(_number(seq))
+            if history := self._histories.pop(_number(seq), None):
+                history.clear()
+
+    @overload
+    def save(self, path: StrPath, seq: int = 0) -> None: ...
+    @overload
+    def save(self, path: None = None, seq: int = 0) -> bytes: ...
+    def save(self, path: StrPath | None = None, seq: int = 0) -> bytes | None:
+        """Write a sequence to a file, which is replaced only once that has worked. Without a path, return it."""
+        with self._use() as runner:
+            return states.save(self._history(runner, seq), runner, self._identify(), path)
+
+    def restore(self, path: states.Saved, seq: int = 0) -> None:
+        """Make `seq` the sequence that was saved to a file or to bytes, in place of what it held."""
+        with self._use() as runner:
+            restore = functools.partial(states.restore, path, runner, self._identify(), self._sizes[0])
+            self._replace(_number(seq), self._with_room(restore))
 
     def close(self) -> None:
         """Free the memory and the threads, once any running call has ended. Closing twice is harmless."""
@@ -164,8 +191,8 @@ class Context:
             if self._user is None:
                 self._runner = self._observer = None
                 self._adapters = ()
-                self._sequences.clear()
-                self._repeatable.clear()
+                self._identify = dict  # It holds the weights.
+                self._histories.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -192,14 +219,26 @@ class Context:
             if self._is_closed:
                 self.close()
 
-    def _drop(self, seq: int) -> None:
-        if seq in self._sequences:
-            self._sequences.pop(seq).clear()
-        self._repeatable.pop(seq, None)
-        self._encoded.discard(seq)
+    def _history(self, runner: Runner, seq: int) -> History:
+        return self._histories.get(_number(seq)) or History(Sequence(runner.cache))
 
-    def _sequence(self, runner: Runner, seq: int) -> Sequence:
-        return self._sequences[seq] if _number(seq) in self._sequences else Sequence(runner.cache)
+    def _replace(self, seq: int, history: History) -> None:
+        former, self._histories[seq] = self._histories.get(seq), history
+        if former:
+            former.clear()
+
+    def _drop_snapshots(self) -> bool:
+        """Returns whether there were any."""
+        return sum(history.keep_snapshots(()) for history in self._histories.values()) > 0
+
+    def _with_room(self, action: Callable[[], _Result]) -> _Result:
+        """Snapshots only save time, so they give way."""
+        try:
+            return action()
+        except (ContextFullError, OutOfMemoryError):
+            if not self._drop_snapshots():
+                raise
+        return action()
 
     def _check_batch(self, batch: object) -> None:
         if not isinstance(batch, Mapping):
@@ -208,34 +247,39 @@ class Context:
             raise UnsupportedError("the model gives no logits; call embed, or trace to see its tensors")
 
     def _append(self, batch: Mapping[int, TokensOrEmbeddings], wanted: str) -> dict[int, NDArray[np.float32]]:
-        with self._appending(batch, wanted) as (runner, works, numbers):
-            rows = runner.run(list(works.values()), numbers)
+        with self._use() as runner:
+            rows = self._run(works := self._works(runner, batch, wanted), runner.run)
         results, done = {}, 0
         for seq, work in works.items():
             results[seq] = rows[done : done + work.wanted]
             done += work.wanted
         return results
 
-    @contextlib.contextmanager
-    def _appending(
-        self, batch: Mapping[int, TokensOrEmbeddings], wanted: str
-    ) -> Iterator[tuple[Runner, dict[int, Work], dict[Sequence, int] | None]]:
-        """Gives the works to run, with their numbers if anyone watches, and afterwards records them."""
-        with self._use() as runner:
-            works = {_number(seq): self._work(runner, seq, ids, wanted) for seq, ids in batch.items()}
-            observer = self._observer
-            replacements = observer and observer.replacements
-            yield runner, works, {work.sequence: seq for seq, work in works.items()} if observer else None
-            is_unchanged = replacements == (observer and observer.replacements)
-            for seq, work in works.items():
-                self._sequences[seq] = work.sequence
-                tokens = self._repeatable.setdefault(seq, [])
-                if is_unchanged and not work.extras and len(tokens) + len(work.tokens) == len(work.sequence):
-                    tokens += work.tokens.tolist()
+    def _run(
+        self, works: Mapping[int, Work], run: Callable[[list[Work], dict[Sequence, int] | None], _Result]
+    ) -> _Result:
+        observer, most = self._observer, self._most_snapshots
+        replacements = observer and observer.replacements
+        histories = {seq: self._histories.get(seq) or History(work.sequence) for seq, work in works.items()}
+        prepared = [histories[seq].prepare(work, most, self._settings.batch_size) for seq, work in works.items()]
+        try:
+            result = run(prepared, {work.sequence: seq for seq, work in works.items()} if observer else None)
+        except (ContextFullError, OutOfMemoryError):
+            if not self._drop_snapshots() and not any(work.marks for work in prepared):
+                raise
+            result = run(list(works.values()), None)
+        self._histories |= histories
+        is_unchanged = replacements == (observer and observer.replacements)
+        for history, work in zip(histories.values(), prepared, strict=True):
+            history.record(work, most, is_repeatable=is_unchanged and not work.extras)
+        return result
+
+    def _works(self, runner: Runner, batch: Mapping[int, TokensOrEmbeddings], wanted: str) -> dict[int, Work]:
+        return {_number(seq): self._work(runner, seq, ids, wanted) for seq, ids in batch.items()}
 
     def _work(self, runner: Runner, seq: int, ids: TokensOrEmbeddings, wanted: str) -> Work:
-        sequence = self._sequence(runner, seq)
-        if runner.encoder and seq not in self._encoded:
+        sequence = self._history(runner, seq).sequence
+        if runner.encoder and sequence.attached() is None:
             raise StateError(f"the decoder needs an input to attend to: call encode for sequence {seq} first")
         if len(sequence) % runner.block:
             scope = "its sequence" if runner.block == WHOLE_SEQUENCE else f"its block of {runner.block}"

@@ -1,22 +1,28 @@
-"""From prompts and options to the chunks of their completions."""
+"""From prompts and options to jobs for a model's step loop."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from pyllm.engine.drafts import NGRAMS
+from pyllm.engine.job import Job
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
+from pyllm.engine.options import Batching
 from pyllm.engine.request import Prompt, Request
-from pyllm.engine.results import Chunk
 from pyllm.engine.runner import Runner
 from pyllm.engine.sampling import GenerateSettings, ReplyOptions, among
-from pyllm.engine.transcript import Outbox, Transcript
+from pyllm.engine.scheduler import Scheduler
+from pyllm.engine.transcript import Transcript
 from pyllm.engine.work import parse_input
-from pyllm.errors import ContextFullError, StateError, UnsupportedError
+from pyllm.errors import ArgumentError, ContextFullError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
 from pyllm.samplers import SamplerChain
 from pyllm.samplers.chain import Link
@@ -26,26 +32,39 @@ from pyllm.text.replies import ReplyReader
 from pyllm.text.tokenizer import starts_text
 
 if TYPE_CHECKING:
+    from pyllm.engine.driver import Driver
     from pyllm.text.grammar import Constraint
+
+_private_scopes = itertools.count(-1, -1)  # Adapters have the other numbers.
+
+
+class Shape(NamedTuple):
+    """How a call wants its results."""
+
+    n: int
+    streams: bool
 
 
 class _Opening(NamedTuple):
-    """How one completion starts."""
+    """How the completions of one prompt start."""
 
     prompt: Prompt
     constraints: Sequence[Constraint]
-    reader: ReplyReader | None
+    make_reader: Callable[[], ReplyReader] | None
     continued: Sequence[int]
-    """The tokens whose text it continues, if it does."""
+    """The tokens whose text they continue, if they do."""
 
 
 class Generator:
-    """Checks a call's prompts and submits them to a model's step loop, which the first call creates."""
-
-    _loop_class = StepLoop
+    """Checks a call's prompts and makes a job of them. The first call creates the step loop."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer | None, n_ctx: int, make_runner: Callable[[], Runner]
+        self,
+        network: Network,
+        tokenizer: Tokenizer | None,
+        n_ctx: int,
+        make_runner: Callable[[], Runner],
+        batching: Batching,
     ) -> None:
         metadata = network.checkpoint.metadata
         end_id = metadata.integer("tokenizer.ggml.eos_token_id", None)
@@ -55,26 +74,29 @@ class Generator:
         self._decoder_start: Prompt | None = None
         if isinstance(network.architecture, EncoderDecoder):
             self._decoder_start = Prompt(np.array([network.architecture.start_token], np.int32), {})
-        self._tokenizer = tokenizer
-        self._n_ctx = n_ctx
+        self._tokenizer, self._n_ctx, self._batching = tokenizer, n_ctx, batching
         self._make_runner: Callable[[], Runner] | None = make_runner
+        self._runner: Runner | None = None
         self._loop: StepLoop | None = None
+        self._driver: Driver | None = None
         self._lock = threading.Lock()
 
-    def complete(self, prompts: Sequence[object], options: Mapping[str, Any]) -> Iterator[Chunk]:
-        """Bad arguments raise at once. The work starts when the first chunk is asked for."""
+    def complete(self, prompts: Sequence[object], shape: Shape, options: Mapping[str, Any]) -> Job:
+        """Bad arguments raise at once. The work starts when the job is read."""
         settings, make = self._parse(options)
         if settings.stop and not self._tokenizer:
             raise UnsupportedError("the model has no vocabulary, so it cannot watch for stop strings")
-        openings = []
+        openings, tokenizer, constraints = [], self._tokenizer, settings.constraints
         for given in prompts:
             prompt = self._checked(given, settings)
             continued = () if self._decoder_start or prompt.extras else prompt.tokens[-3:].tolist()
-            reader = ReplyReader(self._tokenizer, settings.stop, continued) if self._tokenizer else None
-            openings.append(_Opening(prompt, settings.constraints, reader, continued))
-        return self._submit(openings, settings, make)
+            make_reader = functools.partial(ReplyReader, tokenizer, settings.stop, continued) if tokenizer else None
+            openings.append(_Opening(prompt, constraints, make_reader, continued))
+        return self._job(openings, shape, settings, make)
 
-    def reply(self, tokenizer: Tokenizer, conversations: Sequence[Any], options: Mapping[str, Any]) -> Iterator[Chunk]:
+    def reply(
+        self, tokenizer: Tokenizer, conversations: Sequence[Any], shape: Shape, options: Mapping[str, Any]
+    ) -> Job:
         """`complete` for conversations."""
         from pyllm.text.replies.reply import prepare_reply
 
@@ -87,15 +109,26 @@ class Generator:
             reply = replies[0] if replies else prepare_reply(tokenizer, messages, **own)
             constraints = [each.constraint for each in replies or [reply] if each.constraint]
             continued = reply.prompt if own.get("continue_final_message") else ()
-            reader = reply.reader(settings.stop)
-            openings.append(_Opening(self._checked(reply.prompt, settings), constraints, reader, continued))
-        return self._submit(openings, settings, make)
+            make_reader = functools.partial(reply.reader, settings.stop)
+            openings.append(_Opening(self._checked(reply.prompt, settings), constraints, make_reader, continued))
+        return self._job(openings, shape, settings, make)
+
+    def loop(self) -> StepLoop:
+        return self._open()[1]
+
+    def driver(self) -> Driver:
+        from pyllm.engine.driver import Driver  # asyncio is slow to import.
+
+        loop = self.loop()
+        with self._lock:
+            self._driver = self._driver or Driver(loop)
+            return self._driver
 
     def close(self) -> None:
         with self._lock:
             if self._loop is not None:
                 self._loop.close()
-            self._make_runner = self._loop = None
+            self._make_runner = self._runner = self._loop = self._driver = None
 
     def _parse(self, options: Mapping[str, Any]) -> tuple[GenerateSettings, Callable[..., Request]]:
         """The settings of a call, and what makes its requests."""
@@ -104,33 +137,50 @@ class Generator:
     def _links(self, settings: GenerateSettings, constraints: Sequence[Constraint]) -> list[Link]:
         return settings.links(constraints)
 
-    def _submit(
-        self, openings: Sequence[_Opening], settings: GenerateSettings, make: Callable[..., Request]
-    ) -> Iterator[Chunk]:
-        outbox, requests = Outbox(), []
-        for index, opening in enumerate(openings):
+    def _job(
+        self, openings: Sequence[_Opening], shape: Shape, settings: GenerateSettings, make: Callable[..., Request]
+    ) -> Job:
+        self._check_shift(settings)
+        adapters, settings = settings.adapters, replace(settings, adapters=())  # Only the job may keep them in memory.
+        shared = tuple((factors.number, scale) for factors, scale in adapters)
+        # What starts from embeddings or from an encoder's input is shared only by the completions of that prompt.
+        is_private = [bool(self._decoder_start or opening.prompt.extras) for opening in openings]
+        scopes = [((next(_private_scopes), 0.0),) if private else shared for private in is_private]
+        parser = next((each for each in settings.constraints if each.has_value), None)
+
+        def make_request(job: Job, index: int) -> Request:
+            opening = openings[index // shape.n]
             prompt, source = (self._decoder_start, opening.prompt) if self._decoder_start else (opening.prompt, None)
-            if settings.prompt_logprobs is not None and (source or prompt.extras):
-                raise UnsupportedError("prompt_logprobs needs a prompt of tokens that the model predicts, one by one")
             chain = SamplerChain(self._links(settings, opening.constraints))
+            chain._completion = index % shape.n
             chain.reset(() if prompt.extras else prompt.tokens)
             is_start = self._tokenizer is None or starts_text(self._tokenizer, opening.continued)
-            parser = next((each for each in settings.constraints if each.has_value), None)
-            requests.append(
-                make(
-                    prompt,
-                    settings,
-                    source=source,
-                    n_ctx=self._n_ctx,
-                    end_ids=self._end_ids,
-                    pipeline=chain._bind(self._sizes[0], self._tokenizer, starts_text=is_start),
-                    transcript=Transcript(outbox, index, settings, opening.reader, parser),
-                )
+            reader = opening.make_reader() if opening.make_reader else None
+            return make(
+                prompt,
+                settings,
+                source=source,
+                scope=scopes[index // shape.n],
+                n_ctx=self._n_ctx,
+                end_ids=self._end_ids,
+                pipeline=chain._bind(self._sizes[0], self._tokenizer, starts_text=is_start),
+                transcript=Transcript(job, index, settings, reader, parser),
             )
-        return self._step_loop().stream(requests, outbox)
+
+        return Job(len(openings) * shape.n, make_request, adapters, streams=shape.streams, progress=settings.progress)
+
+    def _check_shift(self, settings: GenerateSettings) -> None:
+        if settings.shifts:
+            self._open()[0].graph.check_shift()
+            if (settings.shift_keep or 0) >= self._n_ctx:
+                raise ArgumentError(f"shift_keep={settings.shift_keep} leaves nothing to drop from n_ctx={self._n_ctx}")
 
     def _checked(self, given: object, settings: GenerateSettings) -> Prompt:
         prompt = Prompt(*parse_input(given, *self._sizes))
+        if settings.prompt_logprobs is not None and (self._decoder_start or prompt.extras):
+            raise UnsupportedError("prompt_logprobs needs a prompt of tokens that the model predicts, one by one")
+        if prompt.extras and settings.draft not in (None, NGRAMS):
+            raise UnsupportedError("a draft model cannot read another model's embeddings")
         # An encoder's input does not share its sequence with the completion.
         if len(prompt.tokens) > self._n_ctx - (self._decoder_start is None and settings.max_tokens > 0):
             raise ContextFullError(
@@ -138,10 +188,10 @@ class Generator:
             )
         return prompt
 
-    def _step_loop(self) -> StepLoop:
+    def _open(self) -> tuple[Runner, StepLoop]:
         with self._lock:
             if self._make_runner is None:
                 raise StateError("the model is closed")
-            if self._loop is None:
-                self._loop = self._loop_class(self._make_runner())
-            return self._loop
+            self._runner = self._runner or self._make_runner()
+            self._loop = self._loop or StepLoop(Scheduler(self._runner, self._batching))
+            return self._runner, self._loop

@@ -17,7 +17,7 @@ from pyllm.engine.loader import Progress, load_weights
 from pyllm.engine.model import Model
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
-from pyllm.engine.options import ContextSettings, DetailedOptions, default_backend, given
+from pyllm.engine.options import Batching, ContextSettings, DetailedOptions, default_backend, given
 from pyllm.errors import ArgumentError, ModelWarning
 from pyllm.text import Tokenizer, load_tokenizer
 
@@ -38,6 +38,8 @@ def load(
     check_tensors: bool = False,
     overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
+    parallel: int | None = None,
+    prefix_cache_bytes: int | None = None,
     **options: Unpack[DetailedOptions],
 ) -> Model:
     """Load a .gguf file, a Hugging Face folder, "org/repo" or "org/repo:Q4_K_M".
@@ -57,6 +59,8 @@ def load(
         check_tensors: Refuse weights that hold a NaN or an infinity.
         overrides: Metadata values to replace or add, by GGUF key.
         progress: Called with the bytes done and the total as weights load. It can return False to cancel.
+        parallel: The most requests of `generate` and `chat` that share a step. By default 32.
+        prefix_cache_bytes: The most that finished requests may leave in the cache for later ones. 0 keeps nothing.
         options: The other options of `Model.context`, as defaults and for `generate` and `chat`.
     """
     request = DeviceRequest.parse(device, n_gpu_layers, tensor_split, tensor_devices)
@@ -65,6 +69,7 @@ def load(
         arguments.flag(name, value)
     if repack is not None:
         arguments.flag("repack", repack)
+    batching = Batching.parse(parallel, prefix_cache_bytes)
     defaults = given({"threads": threads, "n_ctx": n_ctx, **options})
     # These fail before any download.
     backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)
@@ -84,7 +89,8 @@ def load(
         defaults["cache_bytes"] = fitted.cache_bytes
 
     try:
-        return _filled(network, backend, defaults, fitted.reason, repack=repack, check=check_tensors, progress=progress)
+        loading = {"repack": repack, "check": check_tensors, "progress": progress}
+        return _filled(network, backend, defaults, batching, fitted.reason, **loading)
     except BaseException as error:
         if network.layout.gpus:
             del network, backend
@@ -93,7 +99,9 @@ def load(
         raise
 
 
-def _filled(network: Network, backend: Backend, defaults: Mapping[str, Any], reason: str, **loading: Any) -> Model:
+def _filled(
+    network: Network, backend: Backend, defaults: Mapping[str, Any], batching: Batching, reason: str, **loading: Any
+) -> Model:
     checkpoint = network.checkpoint
     # Packing runs without the GIL, so the tokenizer is built meanwhile.
     with ThreadPoolExecutor(1) as background:
@@ -107,7 +115,7 @@ def _filled(network: Network, backend: Backend, defaults: Mapping[str, Any], rea
         )
         warnings.warn(message, ModelWarning, stacklevel=3)
 
-    model = Model(network, tokenizer, backend, defaults, reason)
+    model = Model(network, tokenizer, backend, defaults, batching, reason)
     if unused := checkpoint.metadata.unused_overrides():
         raise ArgumentError(f"overriding {', '.join(map(repr, unused))} would have no effect on this model")
     return model

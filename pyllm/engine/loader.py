@@ -7,6 +7,7 @@ import numpy as np
 
 from pyllm._graph import CPU, Backend, memory_bytes
 from pyllm.errors import CancelledError, ModelFileError, OutOfMemoryError
+from pyllm.formats.state import fingerprint
 from pyllm.nn.weights import Claim
 
 Progress: TypeAlias = Callable[[int, int], bool | None]
@@ -72,6 +73,7 @@ def _is_on_host(claim: Claim) -> bool:
 def _load(claim: Claim, backend: Backend, repack: bool, check: bool) -> None:
     stored, columns = claim.stored, claim.stored.shape[-1]
     data = stored.read()
+    claim.fingerprint = fingerprint(data)
     if check and (row := backend.find_non_finite_row(data, stored.type.code, columns)) is not None:
         raise ModelFileError(f"tensor {stored.name!r} holds a NaN or an infinity, in row {row}")
     if claim.type != stored.type:

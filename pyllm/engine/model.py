@@ -3,12 +3,13 @@
 import functools
 import gc
 import os
+import reprlib
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, Self, TypeAlias, Unpack, overload
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,32 +19,36 @@ from pyllm._graph import Backend
 from pyllm.arguments import TokenIds, TokensOrEmbeddings
 from pyllm.engine.adapter import Adapter, Lora, checked_scale, parse_mix, scales_of
 from pyllm.engine.adapter_loader import load_factors
+from pyllm.engine.calls import Call, Calls, Prompt
 from pyllm.engine.cleanup import clear_frames
 from pyllm.engine.context import Context
+from pyllm.engine.draft_model import DraftModel
+from pyllm.engine.drafts import NGRAMS
 from pyllm.engine.embedder import Embedder, Texts
-from pyllm.engine.generator import Generator
+from pyllm.engine.generator import Generator, Shape
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Activation, EvalCallback, Observer
-from pyllm.engine.options import ContextOptions, ContextSettings, given
+from pyllm.engine.options import Batching, ContextOptions, ContextSettings, given
 from pyllm.engine.placement import Placement, describe_placement
-from pyllm.engine.results import Chunk, Completion, collect
 from pyllm.engine.runner import Runner
-from pyllm.engine.sampling import ChatOptions, GenerateOptions
 from pyllm.engine.scorer import Scorer
 from pyllm.engine.unmasking import Unmasker
 from pyllm.errors import ArgumentError, OutOfMemoryError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
 from pyllm.text import Tokenizer, encode_continuation, encode_prompt
 
-Prompt: TypeAlias = str | TokensOrEmbeddings
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-
-class Model:
+class Model(Calls):
     """Weights and a tokenizer. Get one from `pyllm.load`. Any number of threads may use it at once."""
 
     def __init__(
-        self, network: Network, tokenizer: Tokenizer | None, backend: Backend, options: Mapping[str, Any], reason: str
+        self,
+        network: Network,
+        tokenizer: Tokenizer | None,
+        backend: Backend,
+        options: Mapping[str, Any],
+        batching: Batching,
+        reason: str,
     ) -> None:
         """`backend` holds the packed weights, and `reason` is that of the placement."""
         self._network: Network | None = network
@@ -57,7 +62,8 @@ class Model:
         self._settings = settings = ContextSettings.parse(options, network.config.context_length)
         kind = Unmasker if network.architecture.unmasks else Generator
         make_runner = functools.partial(Runner.of, network, backend_name, settings)
-        self._generator = kind(network, tokenizer, settings.n_ctx, make_runner)
+        self._generator = kind(network, tokenizer, settings.n_ctx, make_runner, batching)
+        self._as_draft = DraftModel(network, tokenizer, settings)
         self._scorer = Scorer(network, settings.n_ctx, make_runner)
         self._embedder = Embedder(network, tokenizer, backend_name, options)
         self._generates = network.generates
@@ -96,53 +102,6 @@ class Model:
     def placement(self) -> Placement:
         """Where each layer runs, the memory on each device, and which ops stay on the CPU and why."""
         return describe_placement(self._open_network(), self._settings, self._placement_reason)
-
-    @overload
-    def generate(  # type: ignore[overload-overlap]  # A str is also a sequence of them.
-        self, prompt: Prompt, *, stream: Literal[False] = False, **options: Unpack[GenerateOptions]
-    ) -> Completion: ...
-    @overload
-    def generate(
-        self, prompt: Sequence[Prompt], *, stream: Literal[False] = False, **options: Unpack[GenerateOptions]
-    ) -> list[Completion]: ...
-    @overload
-    def generate(
-        self, prompt: Prompt | Sequence[Prompt], *, stream: Literal[True], **options: Unpack[GenerateOptions]
-    ) -> Iterator[Chunk]: ...
-    def generate(
-        self, prompt: Prompt | Sequence[Prompt], *, stream: bool = False, **options: Unpack[GenerateOptions]
-    ) -> Completion | list[Completion] | Iterator[Chunk]:
-        """Continue a text, token ids or embeddings. A list of prompts runs together, and gives a list."""
-        self._require_generation("generate")
-        self._require_own(options.get("lora"))
-        is_list = _is_list_of(prompt, str | Sequence | np.ndarray)
-        prompts: Any = prompt if is_list else [prompt]
-        encoded = [self._encode(each) if isinstance(each, str) else each for each in prompts]
-        chunks = self._generator.complete(encoded, options)
-        return chunks if arguments.flag("stream", stream) else _completions(chunks, is_list)
-
-    @overload
-    def chat(
-        self, messages: Messages, *, stream: Literal[False] = False, **options: Unpack[ChatOptions]
-    ) -> Completion: ...
-    @overload
-    def chat(
-        self, messages: Sequence[Messages], *, stream: Literal[False] = False, **options: Unpack[ChatOptions]
-    ) -> list[Completion]: ...
-    @overload
-    def chat(
-        self, messages: Messages | Sequence[Messages], *, stream: Literal[True], **options: Unpack[ChatOptions]
-    ) -> Iterator[Chunk]: ...
-    def chat(
-        self, messages: Messages | Sequence[Messages], *, stream: bool = False, **options: Unpack[ChatOptions]
-    ) -> Completion | list[Completion] | Iterator[Chunk]:
-        """Reply to messages such as `[{"role": "user", "content": "Hi"}]`. A list of conversations gives a list."""
-        self._require_generation("chat")
-        self._require_own(options.get("lora"))
-        is_list = _is_list_of(messages, list | tuple)
-        conversations: Any = messages if is_list else [messages]
-        chunks = self._generator.reply(self.tokenizer, conversations, options)
-        return chunks if arguments.flag("stream", stream) else _completions(chunks, is_list)
 
     def score(self, prompt: Prompt, candidates: Sequence[str | TokenIds], *, lora: Lora = None) -> NDArray[np.float64]:
         """For each candidate, the sum of the log-probabilities of its tokens, as the continuation of the prompt."""
@@ -266,6 +225,7 @@ class Model:
         with self._lock:
             self._network = None
         self._generator.close()
+        self._as_draft.close()
         self._scorer.close()
         self._embedder.close()
         for context in list(self._contexts):
@@ -286,6 +246,29 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.architecture} from {os.fspath(self._checkpoint.path)!r}>"
+
+    def _prepare_completion(self, prompt: Any, shape: Shape, options: Mapping[str, Any]) -> Call:
+        options, is_list = self._checked("generate", options), _is_list_of(prompt, str | Sequence | np.ndarray)
+        encoded = [self._encode(each) if isinstance(each, str) else each for each in (prompt if is_list else [prompt])]
+        return Call(self._generator.complete(encoded, shape, options), self._generator, is_list)
+
+    def _prepare_reply(self, messages: Any, shape: Shape, options: Mapping[str, Any]) -> Call:
+        options, is_list = self._checked("chat", options), _is_list_of(messages, list | tuple)
+        job = self._generator.reply(self.tokenizer, messages if is_list else [messages], shape, options)
+        return Call(job, self._generator, is_list)
+
+    def _checked(self, call: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Sees to the options that name adapters and other models."""
+        self._require_generation(call)
+        self._require_own(options.get("lora"))
+        if (draft := options.get("draft")) is None:
+            return options
+        if isinstance(draft, Model):
+            draft._as_draft.check_serves(self._as_draft)
+            return {**options, "draft": draft._as_draft}
+        if not isinstance(draft, str) or draft != "ngram":
+            raise ArgumentError(f'draft must be "ngram" or a loaded model, not {reprlib.repr(draft)}')
+        return {**options, "draft": NGRAMS}
 
     def _open_network(self) -> Network:
         if (network := self._network) is None:
@@ -308,11 +291,6 @@ class Model:
         if self._has_encoder:  # It expects the closing token too.
             return self.tokenizer.encode(prompt, add_special=True, parse_special=True)
         return encode_prompt(self.tokenizer, prompt)
-
-
-def _completions(chunks: Iterator[Chunk], is_list: bool) -> Completion | list[Completion]:
-    completions = collect(chunks)
-    return completions if is_list else completions[0]
 
 
 def _is_list_of(value: object, kinds: Any) -> bool:

@@ -93,8 +93,11 @@ class Network:
         self._trace(settings, Entry(self.has_logits), adapters := Adapters())
         return adapters.sites
 
+    def ropes(self, settings: ContextSettings) -> list[nn.Rope]:
+        return self._build(settings, self.weights, inexact=False)[1].ropes
+
     def _trace(self, settings: ContextSettings, entry: Entry, adapters: Adapters) -> Trace:
-        architecture = self._build(settings, self.weights.adapted(adapters), entry.inexact)
+        architecture, _ = self._build(settings, self.weights.adapted(adapters), entry.inexact)
         encoder, first_device = None, next(iter(self.layout.homes.values()), CPU)
         if isinstance(architecture, nn.EncoderDecoder):
             batch = adapters.batch = nn.Batch(first_device)
@@ -108,19 +111,20 @@ class Network:
         logits = architecture.logits(hidden).named("logits")
         return Trace(batch, logits, encoder, sample(logits))
 
-    def _build(self, settings: ContextSettings, weights: nn.Weights, inexact: bool) -> nn.Architecture:
+    def _build(
+        self, settings: ContextSettings, weights: nn.Weights, inexact: bool
+    ) -> tuple[nn.Architecture, nn.Config]:
         keys = self._keys.overridden(dict(settings.rope.values()))
         has_factor = "rope.scaling.factor" in keys or "rope.scale_linear" in keys
         if "rope_scaling" in settings.rope and settings.rope["rope_scaling"][1] != "none" and not has_factor:
             raise ArgumentError("rope_scaling would have no effect without rope_scale")
-        architecture = self._family(
-            nn.Config(keys, self.config.vocabulary_size, settings.n_ctx, inexact=inexact), weights
-        )
+        config = nn.Config(keys, self.config.vocabulary_size, settings.n_ctx, inexact=inexact)
+        architecture = self._family(config, weights)
         unused = keys.unused_overrides()
         for name, (key, _) in settings.rope.items():
             if f"{self.checkpoint.architecture}.{key}" in unused:
                 raise ArgumentError(f"{name} would have no effect with this model and this rope_scaling")
-        return architecture
+        return architecture, config
 
     def _embedded(self, architecture: nn.Architecture, batch: nn.Batch, entry: Entry) -> Tensor:
         x = architecture.embed(batch.tokens)

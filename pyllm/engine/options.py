@@ -18,6 +18,7 @@ class DetailedOptions(TypedDict, total=False):
     batch_size: int | None
     kv_type: str | tuple[str, str] | None
     cache_bytes: int | None
+    snapshots: int | None
     rope_freq_base: float | None
     rope_scaling: str | None
     rope_scale: float | None
@@ -38,7 +39,7 @@ class ContextOptions(DetailedOptions, total=False):
     threads: int | None
 
 
-_ROPE_KEYS = {
+ROPE_KEYS = {
     "rope_freq_base": "rope.freq_base",
     "rope_scaling": "rope.scaling.type",
     "rope_scale": "rope.scaling.factor",
@@ -81,6 +82,8 @@ class ContextSettings:
     batch_size: int
     kv_type: CacheType
     cache_bytes: int
+    snapshots: int | None
+    """The default depends on the kind of memory."""
     rope: Mapping[str, tuple[str, Any]]
     """For each option that was given, the key that it replaces and its value."""
 
@@ -95,7 +98,8 @@ class ContextSettings:
             batch_size=arguments.integer("batch_size", options.get("batch_size", 512), 1, _LARGEST_BATCH),
             kv_type=CacheType.parse(options.get("kv_type", "f16")),
             cache_bytes=arguments.integer("cache_bytes", cache_bytes, 1, 2**63),
-            rope={name: (key, _rope_value(name, options[name])) for name, key in _ROPE_KEYS.items() if name in options},
+            snapshots=arguments.integer("snapshots", options["snapshots"]) if "snapshots" in options else None,
+            rope={name: (key, _rope_value(name, options[name])) for name, key in ROPE_KEYS.items() if name in options},
         )
 
     def warn_beyond(self, trained_length: int) -> None:
@@ -104,6 +108,21 @@ class ContextSettings:
         if self.n_ctx > trained_length * max(scale, 1):
             message = f"n_ctx={self.n_ctx} is more than the {trained_length} tokens that the model was trained on"
             warnings.warn(message, ModelWarning, stacklevel=3)
+
+
+class Batching(NamedTuple):
+    """The options of `load` for the requests of `generate` and `chat`."""
+
+    parallel: int
+    prefix_bytes: int | None
+    """None for the default, which depends on the cache."""
+
+    @staticmethod
+    def parse(parallel: object, prefix_bytes: object) -> "Batching":
+        return Batching(
+            32 if parallel is None else arguments.integer("parallel", parallel, 1, _LARGEST_BATCH),
+            None if prefix_bytes is None else arguments.integer("prefix_cache_bytes", prefix_bytes, 0, 2**63),
+        )
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pyllm._graph import Backend, Tensor
 from pyllm._runtime import Plan, Sequence
 from pyllm.engine.network import Entry, Trace
 from pyllm.engine.observer import Observer
-from pyllm.engine.work import Work, output_rows
+from pyllm.engine.work import Work, marked_rows, output_rows
 from pyllm.nn.adapters import Factors
 
 _MOST_VARIANTS = 8
@@ -60,7 +60,8 @@ class Program:
         plan, outputs = self._for_sampling(len(rows)) if results is None else (self.plan, results)
         samplings = [sampling for work in batch for sampling in work.samplings]
         sequences = [work.sequence for work in batch]
-        plan.run(sequences, counts, inputs, rows, on_eval, [outputs[: len(rows)]], samplings, more_follows and not rows)
+        may_lag, marks = more_follows and not rows, marked_rows(batch)
+        plan.run(sequences, counts, inputs, rows, on_eval, [outputs[: len(rows)]], samplings, may_lag, marks)
         return len(rows)
 
     def _for_sampling(self, rows: int) -> tuple[Plan, NDArray[Any]]:

@@ -1,6 +1,6 @@
 """What generation returns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -27,11 +27,17 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
-    """Those of the prompt's tokens that an earlier call had already computed."""
+    """Those of the prompt's tokens that were computed for another request."""
     prompt_seconds: float
     """Until the first token was chosen."""
     completion_seconds: float
     """From then on."""
+    drafted_tokens: int = 0
+    """The guesses that the model checked."""
+    accepted_tokens: int = 0
+    """Those of them that were right."""
+    dropped_tokens: int = 0
+    """Those that shifts took out of the context."""
 
     @property
     def total_tokens(self) -> int:
@@ -79,7 +85,7 @@ class Chunk:
     text: str
     tokens: list[int]
     index: int = 0
-    """Which of a list of prompts this belongs to."""
+    """The place that its completion has in a call's list of results."""
     reasoning: str = ""
     tool_calls: Sequence[ToolCallDelta] = ()
     logprobs: Sequence[Logprob] = ()
@@ -93,9 +99,3 @@ class Chunk:
     @property
     def usage(self) -> Usage | None:
         return self.completion.usage if self.completion else None
-
-
-def collect(chunks: Iterable[Chunk]) -> list[Completion]:
-    """The completions, in the order of their prompts."""
-    finished = {chunk.index: chunk.completion for chunk in chunks if chunk.completion}
-    return [finished[index] for index in range(len(finished))]

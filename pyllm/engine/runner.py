@@ -39,13 +39,15 @@ class Runner:
         self.settings = settings
         self.device_count = device_count
         """How many steps of one call can be under way at once."""
-        self._trace, self._entry, self._backend, self._observer = trace, entry, backend, observer
+        self._trace, self._entry, self.backend, self._observer = trace, entry, backend, observer
         first = trace(entry)
         self.names = first.names
         self.output_width: int = first.output.shape[-1]
-        self._sampled_rows = sampled_rows(self.output_width)
-        self.block = first.batch.graph.block
-        self.cache = Cache(first.batch.graph, settings.kv_type.codes, settings.cache_bytes, backend)
+        self.sampled_rows = sampled_rows(self.output_width)
+        self.graph = first.batch.graph
+        self.block = self.graph.block
+        self.is_exact = not inexact
+        self.cache = Cache(self.graph, settings.kv_type.codes, settings.cache_bytes, backend)
         self._plain = Program(first, backend, settings.batch_size, observer)
         self._inexact = self._make_program(dataclasses.replace(entry, inexact=True)) if inexact else None
         self._variants = Variants()
@@ -90,7 +92,12 @@ class Runner:
         self, works: list[Work], numbers: Mapping[Sequence, int] | None = None, then: Callable[[], None] | None = None
     ) -> None:
         """`run` for works that bring samplings, which get the results. If `then` raises, that undoes the work too."""
-        self._run(works, None, self._sampled_rows, numbers, then)
+        self._run(works, None, self.sampled_rows, numbers, then)
+
+    def reach(self, sequence: Sequence, length: int) -> int:
+        """The most tokens, up to `length`, that a fork of a sequence can keep and then be continued from."""
+        length = min(length, len(sequence)) // self.block * self.block
+        return length if sequence.can_rewind(length) else 0
 
     def after_encoding(self, work: Work, number: int | None = None) -> Sequence:
         """Runs `work`, whose sequence is of the encoder's cache, and returns an empty sequence that attends to it."""
@@ -118,11 +125,14 @@ class Runner:
             for batch in steps:
                 rest = None if results is None else results[done:]
                 done += self._program_for(batch).run(batch, rest, numbers, batch is not steps[-1])
+                self._take_snapshots(batch)
             if then:
                 then()
         except BaseException as error:
             for work, length in zip(works, lengths, strict=True):
                 work.sequence.swap(copies[work.sequence]) if copies else work.sequence.rewind(length)
+                while work.snapshots:
+                    work.snapshots.pop().clear()
             if isinstance(error, OutOfMemoryError):
                 for copy in copies.values():
                     copy.clear()
@@ -131,6 +141,13 @@ class Runner:
         finally:
             for copy in copies.values():
                 copy.clear()
+
+    def _take_snapshots(self, batch: list[Work]) -> None:
+        for work in batch:
+            if work.snapshots is not None:
+                end = len(work.sequence)
+                passed = [mark for mark in work.marks if end - len(work.tokens) <= mark < end]
+                work.snapshots.extend(Sequence(self.cache, work.sequence, mark) for mark in passed)
 
     def _program_for(self, batch: list[Work]) -> Program:
         for work in batch:
@@ -144,7 +161,7 @@ class Runner:
         return self._plain
 
     def _make_program(self, entry: Entry) -> Program:
-        return Program(self._trace(entry), self._backend, self.settings.batch_size, self._observer)
+        return Program(self._trace(entry), self.backend, self.settings.batch_size, self._observer)
 
 
 def favors_inexact_path(sizes: list[tuple[int, int]]) -> bool:

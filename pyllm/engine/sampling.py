@@ -5,11 +5,12 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from pyllm import arguments
 from pyllm._runtime import MAX_RANKED
 from pyllm.engine.adapter import Lora, Mix, parse_mix
+from pyllm.engine.drafts import DraftSource
 from pyllm.errors import ArgumentError
 from pyllm.samplers import Grammar, SamplerChain
 from pyllm.samplers.chain import Link
@@ -18,7 +19,10 @@ from pyllm.samplers.recipe import SamplingOptions, samplers_from
 from pyllm.text.replies.tools import ToolSource
 
 if TYPE_CHECKING:
+    from pyllm.engine.model import Model
     from pyllm.text.grammar import Constraint
+
+_DRAFT_TOKENS = 16
 
 
 class UnmaskOptions(TypedDict, total=False):
@@ -53,6 +57,11 @@ class GenerateOptions(SamplingOptions, ConstraintOptions, UnmaskOptions, total=F
     logprobs: int | None
     prompt_logprobs: int | None
     lora: Lora
+    shift: bool | None
+    shift_keep: int | None
+    draft: Literal["ngram"] | Model | None
+    draft_tokens: int | None
+    progress: bool | None
 
 
 class ReplyOptions(TypedDict, total=False):
@@ -84,7 +93,12 @@ class GenerateSettings:
     ignore_eos: bool
     logprobs: int | None
     prompt_logprobs: int | None
-    adapters: Mix = ()
+    adapters: Mix
+    shifts: bool
+    shift_keep: int | None
+    draft: DraftSource | None
+    draft_tokens: int
+    progress: bool | None
 
     @staticmethod
     def parse(options: Mapping[str, Any], recommended: Mapping[str, Any]) -> GenerateSettings:
@@ -93,6 +107,9 @@ class GenerateSettings:
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() & UnmaskOptions.__annotations__.keys():
             raise ArgumentError(f"{name} is only for models that generate by unmasking")
+        for name, switch in {"shift_keep": "shift", "draft_tokens": "draft"}.items():
+            if name in given and given.get(switch, False) is False:
+                raise ArgumentError(f"{name} would have no effect without {switch}")
         return GenerateSettings(
             max_tokens=min(
                 arguments.integer("max_tokens", given.get("max_tokens", 2**63), 0, 2**63), arguments.LARGEST_LENGTH
@@ -103,6 +120,11 @@ class GenerateSettings:
             logprobs=_top_count("logprobs", given),
             prompt_logprobs=_top_count("prompt_logprobs", given),
             adapters=parse_mix(given.get("lora")),
+            shifts=arguments.flag("shift", given.get("shift", False)),
+            shift_keep=arguments.integer("shift_keep", given["shift_keep"]) if "shift_keep" in given else None,
+            draft=given.get("draft"),
+            draft_tokens=arguments.integer("draft_tokens", given.get("draft_tokens", _DRAFT_TOKENS)),
+            progress=arguments.flag("progress", given["progress"]) if "progress" in given else None,
         )
 
     @property

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
 from typing import TYPE_CHECKING
 
+from pyllm.engine.job import Job
 from pyllm.engine.results import Chunk, Completion, FinishReason, Logprob, Usage
 from pyllm.engine.sampling import GenerateSettings
 from pyllm.errors import Error
@@ -13,16 +13,13 @@ from pyllm.text.replies import Delta, ReplyReader
 if TYPE_CHECKING:
     from pyllm.text.grammar import Constraint
 
-Outbox = deque[Chunk | Error]
-"""Where the requests of one call leave their news."""
-
 
 class Transcript:
     """Without a reader, for a model that has no vocabulary, there are tokens but no text."""
 
     def __init__(
         self,
-        outbox: Outbox,
+        job: Job,
         index: int,
         settings: GenerateSettings,
         reader: ReplyReader | None,
@@ -30,7 +27,7 @@ class Transcript:
     ) -> None:
         self.prompt_logprobs: list[Logprob | None] | None = None if settings.prompt_logprobs is None else [None]
         self._logprobs: list[Logprob] | None = None if settings.logprobs is None else []
-        self._outbox, self._index, self._reader, self._constraint = outbox, index, reader, constraint
+        self.job, self._index, self._reader, self._constraint = job, index, reader, constraint
         self._tokens: list[int] = []
         self._deltas: list[Delta] = []
 
@@ -40,8 +37,9 @@ class Transcript:
         if self._logprobs is not None and logprob:
             self._logprobs.append(logprob)
         self._deltas.append(delta := self._reader.push(token) if self._reader else Delta())
-        text, reasoning, calls = delta
-        self._outbox.append(Chunk(text, [token], self._index, reasoning, calls, (logprob,) if logprob else ()))
+        if self.job.streams:
+            text, reasoning, calls = delta
+            self.job.post(Chunk(text, [token], self._index, reasoning, calls, (logprob,) if logprob else ()))
         return self._reader is not None and self._reader.stopped
 
     def close(self, reason: FinishReason, usage: Usage) -> None:
@@ -60,7 +58,7 @@ class Transcript:
             logprobs=self._logprobs,
             prompt_logprobs=self.prompt_logprobs,
         )
-        self._outbox.append(Chunk(last.text, [], self._index, last.reasoning, last.tool_calls, (), completion))
+        self.job.end(self._index, Chunk(last.text, [], self._index, last.reasoning, last.tool_calls, (), completion))
 
     def fail(self, error: Error) -> None:
-        self._outbox.append(error)
+        self.job.end(self._index, error)

@@ -9,17 +9,17 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pyllm import _runtime, arguments
 from pyllm._graph import WHOLE_SEQUENCE
 from pyllm.engine.generator import Generator
-from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
+from pyllm.engine.options import Batching
 from pyllm.engine.request import Prompt, Request
 from pyllm.engine.runner import Runner
 from pyllm.engine.sampling import GenerateSettings, UnmaskOptions, among
@@ -64,14 +64,20 @@ class _Canvas(Request):
 
     def __init__(self, prompt: Prompt, settings: GenerateSettings, method: _Method, *, n_ctx: int, **rest: Any) -> None:
         super().__init__(prompt, settings, n_ctx=n_ctx, **rest)
-        self.settled = 0
-        """How many tokens of its sequence need not be computed again."""
-        self.stepped_at = 0.0
+        self._stepped_at = 0.0
         self._method = method
         # A model that was trained on whole blocks gets them, even where `max_tokens` ends inside one.
-        self._end = n_ctx if method.is_block_causal else self._limit
+        self._end = n_ctx if method.is_block_causal else self.limit
         self._ahead: dict[int, int] = {}  # Tokens beyond the first mask, by position.
         self._steps = self._draws = 0
+
+    @property
+    def usable(self) -> int:
+        return self.settled
+
+    def rank(self, position: int) -> float:
+        """Every mask has a row of logits, so requests take turns."""
+        return self._stepped_at
 
     def work(self, sequence: _runtime.Sequence, room: int) -> Work:
         """All that the model has to read next, whatever the room, with a proposal for each mask of the block."""
@@ -84,12 +90,12 @@ class _Canvas(Request):
             for name, values in self.prompt.extras.items()
         }
         self.settled = (known - method.shift) // method.block * method.block if method.is_block_causal else 0
-        self.stepped_at = time.perf_counter()
-        nothing = _runtime.Samplers(self._pipeline.vocabulary_size, [])
+        self._stepped_at = time.perf_counter()
+        nothing = _runtime.Samplers(self.pipeline.vocabulary_size, [])
         samplings = [_runtime.Sampling(nothing) for _ in range(end - known + method.shift)]
         for position in self._each_mask():
-            samplings[position - known] = self._pipeline.begin(top=0)
-        return Work(sequence, np.array(tokens, np.int32), len(samplings), extras, self.adapters, samplings)
+            samplings[position - known] = self.pipeline.begin(top=0)
+        return Work(sequence, np.array(tokens, np.int32), len(samplings), extras, (), samplings)
 
     def advance(self, work: Work) -> None:
         """Unmask the proposals that the model is surest of, and pass on the tokens that have no mask before them."""
@@ -108,7 +114,7 @@ class _Canvas(Request):
         """The masked positions of the block. Meanwhile the chain is set to a draw of its own for each."""
         masked = [position for position in range(len(self.tokens), self._block_end()) if position not in self._ahead]
         for draw, position in enumerate(masked, self._draws):
-            self._pipeline.memory.draw = draw
+            self.pipeline.memory.draw = draw
             yield position
 
     def _block_end(self) -> int:
@@ -119,49 +125,23 @@ class _Canvas(Request):
 
     def _proposal(self, sampling: _runtime.Sampling) -> tuple[int, float]:
         """A token, and its probability before any sampler."""
-        token = self._pipeline.finish(sampling).token
+        token = self.pipeline.finish(sampling).token
         assert token is not None
         return token, math.exp(sampling.score(token))
-
-
-class _UnmaskingLoop(StepLoop):
-    """A step loop in which a request reads its masks, and then takes them back."""
-
-    def _step(self, runner: Runner) -> None:
-        for canvas, sequence in cast(dict[_Canvas, _runtime.Sequence], self._running).items():
-            sequence.rewind(min(len(sequence), canvas.settled))
-        super()._step(runner)
-
-    def _fill_batch(self, room: int) -> dict[Request, Work]:
-        """Every mask has a row of logits, so requests take turns."""
-        works: dict[Request, Work] = {}
-        for canvas in sorted(cast(Iterable[_Canvas], self._running), key=lambda canvas: canvas.stepped_at):
-            if room > 0:
-                works[canvas] = canvas.work(self._running[canvas], room)
-                room -= len(works[canvas].tokens)
-        return works
-
-    def _first_sequence(self, runner: Runner, request: Request) -> _runtime.Sequence:
-        assert isinstance(request, _Canvas)
-        if self._latest:  # Only whole blocks can be taken over.
-            tokens, sequence = self._latest
-            limit = min(len(sequence), len(request.tokens) - 1)
-            common = next((i for i in range(limit) if tokens[i] != request.tokens[i]), limit)
-            sequence.rewind(common // runner.block * runner.block)
-        sequence = super()._first_sequence(runner, request)
-        request.settled = len(sequence)
-        return sequence
 
 
 class Unmasker(Generator):
     """A `Generator` for a model that unmasks."""
 
-    _loop_class = _UnmaskingLoop
-
     def __init__(
-        self, network: Network, tokenizer: Tokenizer | None, n_ctx: int, make_runner: Callable[[], Runner]
+        self,
+        network: Network,
+        tokenizer: Tokenizer | None,
+        n_ctx: int,
+        make_runner: Callable[[], Runner],
+        batching: Batching,
     ) -> None:
-        super().__init__(network, tokenizer, n_ctx, make_runner)
+        super().__init__(network, tokenizer, n_ctx, make_runner, batching)
         self._mask = _mask_token(network, tokenizer)
         self._shift = int(network.checkpoint.metadata.flag("diffusion.shift_logits", False))
         self._block_key = f"{network.checkpoint.architecture}.attention.block_length"
@@ -173,6 +153,8 @@ class Unmasker(Generator):
         settings, _ = super()._parse({name: value for name, value in options.items() if name not in own})
         if settings.logprobs is not None or settings.prompt_logprobs is not None:
             raise UnsupportedError("the model does not predict one token after another, so it has no logprobs")
+        if settings.draft:
+            raise UnsupportedError("the model does not predict one token after another, so it takes no draft")
         method = self._method({name: value for name, value in own.items() if value is not None})
         if options.get("max_tokens") is not None:
             method = replace(method, masks=settings.max_tokens)

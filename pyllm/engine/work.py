@@ -27,6 +27,10 @@ class Work(NamedTuple):
     adapters: Mix = ()
     samplings: Items[Sampling] = ()
     """In a step that samples, one for each output."""
+    marks: Items[int] = ()
+    """Lengths on the way, in order, that the sequence can go back to straight after the batch that passes them."""
+    snapshots: list[Sequence] | None = None
+    """If it is a list, it gets a fork at each mark."""
 
     def split(self, count: int) -> tuple[Work, Work]:
         """The first `count` tokens, and the rest."""
@@ -59,6 +63,17 @@ def output_rows(batch: list[Work]) -> list[int]:
     for work in batch:
         end += len(work.tokens)
         rows += range(end - work.wanted, end)
+    return rows
+
+
+def marked_rows(batch: list[Work]) -> list[int]:
+    """Where the tokens that end at marks are among all of a batch's, before it has run."""
+    rows: list[int] = []
+    first = 0
+    for work in batch:
+        start = len(work.sequence)
+        rows += [first + mark - start - 1 for mark in work.marks if start < mark < start + len(work.tokens)]
+        first += len(work.tokens)
     return rows
 
 

@@ -1,16 +1,18 @@
-"""Reading small files, and saying what a file is when it is not what it should be."""
+"""Reading small files, replacing files, and saying what a file is when it is not what it should be."""
 
 import codecs
+import errno
 import json
 import os
 import re
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from pyllm.errors import ModelFileError
+from pyllm.errors import Error, ModelFileError
 
 StrPath = str | os.PathLike[str]
 
@@ -35,18 +37,18 @@ def quoted(path: StrPath) -> str:
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[BufferedReader]:
-    """Opens a file for reading. The system's errors, while opening or reading, become `ModelFileError`."""
+def opened(path: Path, kind: type[Error] = ModelFileError) -> Iterator[BufferedReader]:
+    """Opens a file for reading. The system's errors, while opening or reading, become errors of that `kind`."""
     try:
         # Opening a pipe would wait for ever.
         if path.exists() and not path.is_file():
-            raise ModelFileError(f"{quoted(path)} is not a regular file")
+            raise kind(f"{quoted(path)} is not a regular file")
         with path.open("rb") as file:
             yield file
     except FileNotFoundError:
-        raise ModelFileError(f"file not found: {quoted(path)}") from None
+        raise kind(f"file not found: {quoted(path)}") from None
     except OSError as error:
-        raise ModelFileError(f"cannot read {quoted(path)}: {error.strerror}") from None
+        raise kind(f"cannot read {quoted(path)}: {error.strerror}") from None
 
 
 def wrong_content(path: Path, start: bytes, otherwise: str) -> ModelFileError:
@@ -81,3 +83,23 @@ def read_json(path: StrPath) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelFileError(f"{quoted(path)} must hold a JSON object, not a {type(value).__name__}")
     return value
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that takes the place of `path` only once it is whole and on the disk. It raises `OSError`."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    aside = target.with_name(f".pyllm-{os.urandom(8).hex()}.partial")
+    try:
+        with aside.open("xb") as file:
+            if target.exists():
+                aside.chmod(stat.S_IMODE(target.stat().st_mode))
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        aside.replace(target)
+    finally:
+        with suppress(OSError):
+            aside.unlink()

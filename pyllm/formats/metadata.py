@@ -124,6 +124,9 @@ class Metadata(Mapping[str, Any]):
         result._used = self._used - {self._prefix + key for key in overrides}
         return result
 
+    def is_overridden(self, key: str) -> bool:
+        return self._prefix + key in self._overrides
+
     def unused_overrides(self) -> list[str]:
         """The overridden keys that nothing has read, through this object or any view of it."""
         return sorted(self._overrides - self._used)

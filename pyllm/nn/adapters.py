@@ -11,6 +11,7 @@ from pyllm._graph import OUTPUTS, TOKENS, Backend, Tensor, Weight, gather, matmu
 from pyllm.errors import ModelFileError
 from pyllm.formats import BF16, F16, F32, TensorType
 from pyllm.formats.low_rank import LowRank, Site
+from pyllm.formats.state import fingerprint
 from pyllm.nn.batch import Batch
 
 _numbers = itertools.count()
@@ -25,7 +26,14 @@ class _Term(NamedTuple):
 class Factors:
     """One adapter's weights, in memory of their own, each on the device of the matrix that it changes."""
 
-    def __init__(self, changes: Mapping[Site, LowRank], sites: Mapping[Site, Weight], backend: Backend) -> None:
+    def __init__(
+        self, name: str, changes: Mapping[Site, LowRank], sites: Mapping[Site, Weight], backend: Backend
+    ) -> None:
+        self.name = name
+        ordered = [changes[site] for site in sorted(changes)]
+        self.fingerprint = fingerprint(
+            *(np.asarray(part) for each in ordered for part in (each.left, each.right, each.scale))
+        )
         self.number = next(_numbers)
         self.input = f"adapter.{self.number}"
         """The name of the graph's input that holds its scale for each token."""

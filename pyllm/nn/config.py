@@ -1,8 +1,14 @@
 """The hyperparameters that most architectures share, read with GGUF's defaults and checked."""
 
+from __future__ import annotations
+
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from pyllm.formats import Metadata
+
+if TYPE_CHECKING:
+    from pyllm.nn.rope import Rope
 
 _LARGEST_COUNT = 2**31 - 1
 _LARGEST_HEAD = 1 << 16  # RoPE's frequencies are computed before any tensor can contradict a damaged size.
@@ -33,6 +39,8 @@ class Config:
         self, keys: Metadata, vocabulary_size: int, n_ctx: int | None = None, *, inexact: bool = False
     ) -> None:
         self.keys = keys
+        self.ropes: list[Rope] = []
+        """Those that have been built from it."""
         self.inexact = inexact
         """The graph is for hundreds of tokens of a sequence at once, and may round differently if that is faster."""
         self.vocabulary_size = self.count("vocab_size", vocabulary_size)

@@ -51,6 +51,7 @@ class Rope:
         self.yarn_factor = 1.0
         self.divisors: Weight | None = None
         self._table: Tensor | None = None
+        config.ropes.append(self)
         if not scaled:
             return
 

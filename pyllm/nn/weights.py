@@ -28,6 +28,8 @@ class Claim:
     is_multiplied: bool = False
     is_table: bool = False
     is_floats: bool = False
+    fingerprint: str = ""
+    """Of the stored data, once it is loaded."""
 
     @property
     def nbytes(self) -> int:

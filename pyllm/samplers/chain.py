@@ -62,6 +62,7 @@ class SamplerChain:
             raise ArgumentError(f"tokenizer must be a Tokenizer, not {reprlib.repr(tokenizer)}")
         self._tokenizer = tokenizer
         self._memory = Chain()
+        self._completion = 0  # Completions of one prompt draw different numbers from the same seeds.
         self._slots: list[_Slot] = []
         self._vocabulary: Vocabulary | None = None
         self._pipeline: Pipeline | None = None
@@ -184,7 +185,8 @@ class SamplerChain:
     def _build(self, slots: list[_Slot]) -> Pipeline:
         assert self._vocabulary is not None
         steps = [slot.function or self._describe(slot, self._vocabulary) for slot in slots]
-        return Pipeline(self._vocabulary.size, steps, [slot.progress for slot in slots if slot.progress], self._memory)
+        grammars = [slot.progress for slot in slots if slot.progress]
+        return Pipeline(self._vocabulary.size, steps, grammars, self._memory, self._completion)
 
     def _describe(self, slot: _Slot, vocabulary: Vocabulary) -> Description:
         assert isinstance(slot.link, Sampler)

@@ -17,6 +17,8 @@ from pyllm.samplers.functions import Function
 from pyllm.samplers.grammar import Progress
 from pyllm.samplers.sampler import Description
 
+_WITH_STATE = ("mask", "mirostat", "mirostat_2", "adaptive_p")
+
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
@@ -51,7 +53,12 @@ class Pipeline:
     """
 
     def __init__(
-        self, size: int, steps: Sequence[Description | Function], grammars: Sequence[Progress], memory: Chain
+        self,
+        size: int,
+        steps: Sequence[Description | Function],
+        grammars: Sequence[Progress],
+        memory: Chain,
+        completion: int,
     ) -> None:
         self.vocabulary_size = size
         self.memory = memory
@@ -59,9 +66,11 @@ class Pipeline:
         runs: list[list[Description]] = [[]]
         for step in steps:
             runs.append([]) if isinstance(step, Function) else runs[-1].append(step)
-        self._first, *later = (Samplers(size, run) for run in runs)
+        self._first, *later = (Samplers(size, run, completion) for run in runs)
         self._later = list(zip(functions, later, strict=True))
         self._grammars = grammars
+        self.can_run_ahead = not functions and not any(step["kind"] in _WITH_STATE for step in runs[0])
+        """It needs nothing but the tokens so far, so one step can choose for several places."""
         # Where such a grammar allows one token, the logits cannot matter.
         is_decisive = len(grammars) == 1 and not functions and runs[0][0]["kind"] == "mask"
         self._decisive = grammars[0] if is_decisive else None
@@ -83,14 +92,30 @@ class Pipeline:
             progress.check_mask()
         token = _token_of(sampling, "")
         for function, samplers in self._later:
-            tokens, survivors = sampling.candidates()
-            logits = np.full(self.vocabulary_size, -np.inf, np.float32)
-            logits[tokens] = survivors
+            logits = self._logits_of(sampling)
             (sampling := Sampling(samplers, self.memory)).run(_host(), function(self.memory, logits))
             token = _token_of(sampling, f" after the sampler {function.name}")
         for progress in self._grammars if self._later else ():
             progress.check_mask(token)
         return Outcome(token, sampling)
+
+    def begin_ahead(self, guesses: Sequence[int], top: int | None = None) -> list[Sampling]:
+        """For the place after each guess. Once the guesses up to it are committed, `catch_up` makes that a `begin`."""
+        if not self.can_run_ahead:
+            nothing = Samplers(self.vocabulary_size, [])
+            return [Sampling(nothing, Chain()) for _ in guesses]
+        memory, samplings = self.memory.copy(), []
+        for token in guesses:
+            memory.accept(token, memory.state)
+            samplings.append(Sampling(self._first, memory, (), top))
+        return samplings
+
+    def catch_up(self, ahead: Sampling, top: int | None = None) -> Sampling:
+        if self.can_run_ahead:
+            return ahead
+        _token_of(ahead, "")
+        (sampling := self.begin(top)).run(_host(), self._logits_of(ahead))
+        return sampling
 
     def run_on_host(self, logits: NDArray[np.float32]) -> Outcome:
         (sampling := self.begin()).run(_host(), logits)
@@ -118,6 +143,12 @@ class Pipeline:
 
     def conclude(self, outcome: Outcome) -> int | Candidates:
         return Candidates.of(outcome.sampling) if outcome.token is None else self.commit(outcome)
+
+    def _logits_of(self, sampling: Sampling) -> NDArray[np.float32]:
+        tokens, survivors = sampling.candidates()
+        logits = np.full(self.vocabulary_size, -np.inf, np.float32)
+        logits[tokens] = survivors
+        return logits
 
 
 def _token_of(sampling: Sampling, place: str) -> int | None:

@@ -198,7 +198,7 @@ def test_only_a_pipe_gets_control_characters(cli, path, tmp_path):
 
 
 def test_the_progress_bar_needs_a_terminal(cli, path, monkeypatch):
-    monkeypatch.setattr(terminal, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("pyllm.progress._QUIET_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")
     plain, watched = cli("run", path, "Hi", *GREEDY), cli("run", path, "Hi", *GREEDY, terminal=["stderr"])
     assert "Loading" in watched.err

@@ -186,7 +186,7 @@ def test_ctrl_c_stops_a_step_midway(write, monkeypatch):
     model = pyllm.load(write(layers=32, context_length=2048), threads=1, batch_size=2048)
     expected, context = model.context().decode(IDS[:13], logits="all"), model.context()
     context.decode(IDS[:10])
-    cache, sequence, used, lengths = context._runner.cache, context._sequences[0], context.used_bytes, []
+    cache, sequence, used, lengths = context._runner.cache, context._histories[0].sequence, context.used_bytes, []
 
     def press_once_the_step_has_begun():
         while cache.used_bytes == used:
