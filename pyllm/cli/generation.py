@@ -1,5 +1,6 @@
 """The options that shape a prompt, and the model that reads it."""
 
+import contextlib
 import json
 import math
 import os
@@ -11,7 +12,8 @@ from typer import Option
 
 from pyllm import Adapter, Model
 from pyllm.cli.inputs import read_file
-from pyllm.cli.options import pairs
+from pyllm.cli.options import Loading, pairs
+from pyllm.engine.sampling import GenerateOptions
 from pyllm.errors import ArgumentError
 
 
@@ -44,6 +46,32 @@ class Adapters:
                 raise ArgumentError(f"--lora-scaled takes ADAPTER:SCALE, not {item!r}")
             found.append((name, scale))
         return found
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """Where guesses for speculative decoding come from."""
+
+    draft_model: Annotated[
+        str | None,
+        Option("--draft-model", "--model-draft", "-md", metavar="MODEL", help="A small model that guesses ahead."),
+    ] = None
+    draft_ngram: Annotated[bool, Option("--draft-ngram", help="Guess ahead from repeats in the text.")] = False
+    draft_tokens: Annotated[
+        int | None, Option("--draft-tokens", "--draft-max", min=0, help="The most guesses in a step.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.draft_model and self.draft_ngram:
+            raise ArgumentError("give either --draft-model or --draft-ngram")
+
+    def load(self, loading: Loading, stack: contextlib.ExitStack) -> GenerateOptions:
+        if self.draft_model:
+            return {
+                "draft": stack.enter_context(loading.load_draft(self.draft_model)),
+                "draft_tokens": self.draft_tokens,
+            }
+        return {"draft": "ngram" if self.draft_ngram else None, "draft_tokens": self.draft_tokens}
 
 
 def _items(values: list[str] | None) -> list[str]:

@@ -139,6 +139,12 @@ class Loading:
                 **(options | self.memory.options | self.rope.options),
             )
 
+    def load_draft(self, name: str) -> pyllm.Model:
+        """It takes only the options that are about the machine, and not about one model."""
+        device = self.devices.options["device"] if self.devices.options["n_gpu_layers"] != 0 else "cpu"
+        with progress_bar("Loading the draft model") as progress:
+            return pyllm.load(name, device=device, threads=max(self.threads, 0) or None, progress=progress)
+
 
 def pairs(option: str, items: list[str] | None) -> dict[str, str]:
     """The values of a repeatable KEY=VALUE option."""

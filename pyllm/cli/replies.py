@@ -56,7 +56,7 @@ class Replier:
     def _limit(self, usage: Usage) -> str:
         if usage.completion_tokens == self.sampling.get("max_tokens"):
             return f"at the limit of {usage.completion_tokens} tokens (-n)"
-        if usage.total_tokens >= self.model.n_ctx:
+        if usage.total_tokens >= self.model.n_ctx and not self.sampling.get("shift"):
             return f"because the context of {self.model.n_ctx} tokens is full (-c)"
         return "because the cache is out of memory"
 
@@ -67,6 +67,8 @@ def _show_timings(usage: Usage, *, ended_by_token: bool) -> None:
     # The first token comes with the prompt, and the one that ends the turn takes a step but is not counted.
     steps = usage.completion_tokens - 1 + ended_by_token
     note(f"reply: {usage.completion_tokens} tokens {_rate(steps, usage.completion_seconds)}")
+    if usage.drafted_tokens:
+        note(f"drafts: {usage.accepted_tokens} of {usage.drafted_tokens} tokens accepted")
 
 
 def _rate(tokens: int, seconds: float) -> str:

@@ -1,5 +1,6 @@
 """`pyllm run`."""
 
+import contextlib
 import dataclasses
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ from typer import Argument, Option
 
 from pyllm.cli import inputs
 from pyllm.cli.chat import Chat
-from pyllm.cli.generation import Adapters, Template
+from pyllm.cli.generation import Adapters, Drafts, Template
 from pyllm.cli.options import Loading, Source
 from pyllm.cli.replies import Replier
 from pyllm.cli.sampling import Sampling
@@ -28,6 +29,7 @@ def run(
     template: Template,
     sampling: Sampling,
     adapters: Adapters,
+    drafts: Drafts,
     loading: Loading,
 ) -> None:
     """Answer a prompt or, without one, chat."""
@@ -46,12 +48,13 @@ def run(
         raise ArgumentError("--raw needs a prompt to continue")
 
     started = time.perf_counter()
-    with loading.load(source) as model:
+    with loading.load(source) as model, contextlib.ExitStack() as stack:
         if not model._generates:
             raise UnsupportedError(f"this {model.architecture} model does not generate text; use `pyllm embed`")
         # Models with an encoder take instructions as they are, and have no template.
         raw |= model._has_encoder and not template.is_given
         options["lora"] = adapters.load(model) or None
+        options |= drafts.load(loading, stack)
         if verbose:
             note(f"loaded {name} in {time.perf_counter() - started:.2f} s, with a context of {model.n_ctx} tokens")
         replier = Replier(model, options, template_options, verbose)

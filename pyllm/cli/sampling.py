@@ -90,6 +90,10 @@ class Sampling:
     ] = -1
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End the reply before this text. Repeatable.")] = None
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end of the turn.")] = False
+    context_shift: Annotated[
+        bool, Option("--context-shift", help="When the context is full, drop old tokens and go on.")
+    ] = False
+    keep: Annotated[int | None, Option(min=0, help="The first tokens that a shift keeps. Default: the prompt.")] = None
     seed: Annotated[int, _option("-1: a fresh one.", "--seed", "-s", min=-1)] = -1
     logit_bias: Annotated[
         list[str] | None, _option("Such as 42+1 or 42-inf. Repeatable.", "--logit-bias", "-l", metavar="ID+BIAS")
@@ -106,6 +110,8 @@ class Sampling:
             "max_tokens": None if self.max_tokens < 0 else self.max_tokens,
             "stop": self.stop or None,
             "ignore_eos": self.ignore_eos,
+            "shift": self.context_shift,
+            "shift_keep": self.keep,
             "seed": None if self.seed < 0 else self.seed,
             "logit_bias": _biases(self.logit_bias) if self.logit_bias else None,
             # A line's end is the usual breaker, and hard to type.

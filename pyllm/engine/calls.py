@@ -67,7 +67,7 @@ class Calls(ABC):
         return _run(self._prepare_completion, prompt, n, stream, options)
 
     @overload
-    def chat(
+    def chat(  # type: ignore[overload-overlap]
         self, messages: Messages, *, n: None = None, stream: Literal[False] = False, **options: Unpack[ChatOptions]
     ) -> Completion: ...
     @overload
@@ -133,7 +133,7 @@ class Calls(ABC):
         return _run_async(self._prepare_completion, prompt, n, stream, options)
 
     @overload
-    def achat(
+    def achat(  # type: ignore[overload-overlap]
         self, messages: Messages, *, n: None = None, stream: Literal[False] = False, **options: Unpack[ChatOptions]
     ) -> Coroutine[Any, Any, Completion]: ...
     @overload

@@ -24,7 +24,7 @@ from pyllm.nn import EncoderDecoder
 from pyllm.text import Tokenizer
 
 _EXPECTED_CHANCE = 0.7
-_MEMORY = 0.97  # After some hundred tokens without a draft, it is given another try.
+_MEMORY = 0.99  # For each token. As its failures fade, a draft gets another try.
 _TIME_MEMORY = 0.8
 _LARGEST_PADDING = 1024
 
@@ -149,11 +149,9 @@ class _Reader(Drafter):
     def work(self) -> Work:
         pipeline, size, start = self._request.pipeline, self.bench.runner.output_width, len(self._sequence)
         unread = self._request.tokens[start : self._known] + self.guesses[max(start - self._known, 0) :]
-        # With the request's own samplers and random numbers, two models that agree choose alike at any temperature.
-        if pipeline.can_run_ahead and pipeline.vocabulary_size == size:
-            sampling = pipeline.begin_ahead(self.guesses)[-1] if self.guesses else pipeline.begin()
-        else:
-            sampling = Sampling(self.bench.greedy)
+        sampling = (
+            pipeline.begin_guess(self.guesses) if pipeline.vocabulary_size == size else Sampling(self.bench.greedy)
+        )
         return Work(self._sequence, np.minimum(unread, size - 1, dtype=np.int32), 1, samplings=[sampling])
 
     def take(self, work: Work) -> bool:

@@ -69,6 +69,7 @@ class Pipeline:
         self._first, *later = (Samplers(size, run, completion) for run in runs)
         self._later = list(zip(functions, later, strict=True))
         self._grammars = grammars
+        self._first_steps = runs[0]
         self.can_run_ahead = not functions and not any(step["kind"] in _WITH_STATE for step in runs[0])
         """It needs nothing but the tokens so far, so one step can choose for several places."""
         # Where such a grammar allows one token, the logits cannot matter.
@@ -110,6 +111,13 @@ class Pipeline:
             samplings.append(Sampling(self._first, memory, (), top))
         return samplings
 
+    def begin_guess(self, guesses: Sequence[int]) -> Sampling:
+        """For a draft model, after its guesses. With the same random numbers, models that agree choose alike."""
+        memory = self.memory.copy()
+        for token in guesses:
+            memory.accept(token, memory.state)
+        return Sampling(self._guessing, memory)
+
     def catch_up(self, ahead: Sampling, top: int | None = None) -> Sampling:
         if self.can_run_ahead:
             return ahead
@@ -143,6 +151,13 @@ class Pipeline:
 
     def conclude(self, outcome: Outcome) -> int | Candidates:
         return Candidates.of(outcome.sampling) if outcome.token is None else self.commit(outcome)
+
+    @functools.cached_property
+    def _guessing(self) -> Samplers:
+        if self.can_run_ahead:
+            return self._first
+        shaping = [step for step in self._first_steps if step["kind"] in ("bias", "penalties", "dry")]
+        return Samplers(self.vocabulary_size, [*shaping, {"kind": "greedy"}])
 
     def _logits_of(self, sampling: Sampling) -> NDArray[np.float32]:
         tokens, survivors = sampling.candidates()

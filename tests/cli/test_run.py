@@ -197,6 +197,17 @@ def test_only_a_pipe_gets_control_characters(cli, path, tmp_path):
     assert not CONTROL.search(cli("run", hostile, "Hi").error)
 
 
+def test_drafts_and_shifts(cli, path):
+    line = ["run", path, "Hi", "--raw", "-n", 90, "--temp", 0, "--ignore-eos", "-c", 32]
+    expected = pyllm.load(path, n_ctx=32).generate(
+        "Hi", max_tokens=90, temperature=0, ignore_eos=True, shift=True, shift_keep=5
+    )
+    for flags in ([], ["--draft-ngram", "--draft-max", 4], ["-md", path]):
+        assert cli(*line, "--context-shift", "--keep", 5, *flags).out.rstrip("\n") == expected.text.rstrip("\n")
+    assert "drafts: " in cli(*line, "-md", path, "-v").err
+    assert "either" in cli(*line, "-md", path, "--draft-ngram").err
+
+
 def test_the_progress_bar_needs_a_terminal(cli, path, monkeypatch):
     monkeypatch.setattr("pyllm.progress._QUIET_SECONDS", 0)
     monkeypatch.setenv("TERM", "xterm")

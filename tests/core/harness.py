@@ -84,7 +84,7 @@ class Program:
     def new_sequence(self):
         return Sequence(self.cache)
 
-    def step(self, sequences, counts, inputs, output_rows=(), on_eval=None):
+    def step(self, sequences, counts, inputs, output_rows=(), on_eval=None, marks=()):
         sizes = {ops.TOKENS: sum(counts), ops.OUTPUTS: len(output_rows)}
         sources = [guarded(array.shape, array.dtype)[0] for array in inputs]
         for source, array in zip(sources, inputs, strict=True):
@@ -93,7 +93,8 @@ class Program:
             guarded([sizes.get(size, size) for size in tensor.shape], np.int32 if "I32" in repr(tensor) else np.float32)
             for tensor in self.outputs
         ]
-        results = self.plan.run(sequences, counts, sources, output_rows, on_eval, [array for array, _ in targets])
+        outputs = [array for array, _ in targets]
+        results = self.plan.run(sequences, counts, sources, output_rows, on_eval, outputs, marks=marks)
         for _, words in targets:
             assert (words[:GUARD_WORDS] == GUARD).all(), "the core wrote before an output"
             assert (words[-GUARD_WORDS:] == GUARD).all(), "the core wrote past an output"

@@ -70,6 +70,22 @@ def cancel(index, values):
     raise KeyboardInterrupt
 
 
+@each_backend
+def test_marks_keep_the_state_after_any_tokens_of_a_step(name):
+    program = make_program(*HYBRID, name=name)
+    expected, first, second = program.run_on(X[:100]), filled(program, 60), program.new_sequence()
+    found = program.step([first, second], [30, 9], [np.concatenate([X[60:90], X[:9]])], marks=[0, 3, 4, 29, 30, 35])
+    assert_same_bits(found, np.concatenate([expected[60:90], expected[:9]]))
+    assert (reachable(first), reachable(second)) == ([0, 60, 61, 64, 65, 90], [0, 1, 6, 9])
+    for sequence in (first, second):
+        for length in reachable(sequence):
+            fork = Sequence(program.cache, sequence, length)
+            assert_same_bits(program.append(fork, length, length + 3), expected[length : length + 3])
+    for marks in ([1, 1], [2], [-1]):
+        with pytest.raises(ArgumentError, match="marks"):
+            program.append(second, 9, 11, marks=marks)
+
+
 @pytest.mark.parametrize(
     ("layer", "forgets", "block"),
     [

@@ -136,6 +136,13 @@ def test_conversions(cuda):
     np.testing.assert_array_equal(found[:, 1:].copy().view(np.float16), np.fmax(pairs[:, :2], pairs[:, 2:]))
 
 
+def test_halves_are_multiplied_and_added_with_one_rounding(cuda):
+    operands = np.random.default_rng(0).normal(0, 30, (64, 3, 2)).astype(np.float16)
+    a, b, c = operands.astype(np.float64).swapaxes(0, 1)
+    found = cuda.run("half_products", operands, 64, threads=64).view(np.float16).reshape(64, 2)
+    np.testing.assert_array_equal(found, (a * b + c).astype(np.float16))
+
+
 def test_a_kernel_reads_constant_tables(cuda):
     assert cuda.run("look_up", [7, 2], 2, threads=2).tolist() == [49, 4]
 

@@ -13,8 +13,10 @@ from tests.support.adapters import factors_for, merged, write_adapter
 from tests.support.devices import GPUS
 from tests.support.encoders import scoring_head, write_bert
 from tests.support.forward import expected_logits, random_ids, relative_error
+from tests.support.memories import KINDS
 from tests.support.models import write_gguf
 from tests.support.vocabulary import END_OF_TEXT
+from tests.support.workloads import ContextWorkload
 
 NAMES = [device_name(device) for device in GPUS[:2]]
 
@@ -266,3 +268,35 @@ def test_unmasking(tmp_path, load, architecture):
 @pytest.mark.parametrize("device", GPUS)
 def test_the_self_test_passes(device):
     pass_self_test(device)
+
+
+@pytest.mark.parametrize("kind", ["window", "latent", "hybrid"])
+def test_a_random_workload(test_data, load, kind):
+    model = load(test_data / f"fixtures/{KINDS[kind]}.gguf")
+    assert ContextWorkload(model, 3, 80, kv_type="q8_0" if kind == "latent" else ("f16", "q4_0")).run(25)["decode"] > 5
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "latent", "recurrent", "token shift", "hybrid"])
+def test_a_state_moves_between_devices_unchanged(test_data, load, kind):
+    path = test_data / f"fixtures/{KINDS[kind]}.gguf"
+    cpu, gpu = (each(path, kv_type="q8_0" if kind == "window" else "f32").context() for each in (on_cpu, load))
+    cpu.decode(IDS)
+    gpu.restore(state := cpu.save())
+    assert gpu.save() == state
+    if kind in ("full", "window", "latent"):
+        for context in (cpu, gpu):
+            context.fork(0, 1)
+            context.shift(0, 2, 3)
+        assert gpu.save() == cpu.save() != state == gpu.save(seq=1)
+    assert relative_error(gpu.decode([1]), cpu.decode([1])) < (5e-3 if kind == "window" else 2e-5)
+    cpu.restore(gpu.save())
+    assert cpu.save() == gpu.save()
+
+
+@pytest.mark.parametrize("kind", ["window", "hybrid"])
+def test_drafts_and_shared_prompts(test_data, load, kind):
+    model = load(test_data / f"fixtures/{KINDS[kind]}.gguf")
+    options = {"logit_bias": {3: 40}, "seed": 1, "max_tokens": 12, "logprobs": 1, "ignore_eos": True}
+    expected = model.generate(IDS[:20], **options).logprobs
+    for result in model.generate([IDS[:20]] * 2, draft="ngram", **options):
+        assert (result.logprobs, result.usage.cached_tokens) == (expected, 19) and result.usage.accepted_tokens > 0

@@ -203,7 +203,7 @@ def test_a_token_without_adapters_keeps_even_the_sign_of_its_zeros(write, adapte
 def test_a_prefix_is_reused_only_under_the_same_adapters_and_scales(model, adapters):
     a, b, _ = adapters
     base = model.generate(IDS, **GREEDY).tokens
-    turns = [(a, 0), (a, 19), (b, 0), ({b: 0.5}, 0), ([a, b], 0), ({b: 0.7, a: 0.7}, 19), (None, 0), ({a: 0}, 19)]
+    turns = [(a, 0), (a, 19), (b, 0), ({b: 0.5}, 0), ([a, b], 0), ({b: 0.7, a: 0.7}, 19), (None, 19), ({a: 0}, 19)]
     results = [model.generate(IDS, lora=lora, **GREEDY) for lora, _ in turns]
     assert [result.usage.cached_tokens for result in results] == [cached for _, cached in turns]
     assert [result.tokens == base for result in results] == [False] * 6 + [True] * 2

@@ -61,7 +61,7 @@ def test_no_prefix_is_shared_with_them(model, table):
     zeros = [0] * len(IDS)  # What embeddings count as.
     prompts = [zeros, table[IDS], zeros, table[IDS], table[IDS[::-1]], IDS[::-1]]
     results = [model.generate(prompt, **GREEDY) for prompt in prompts]
-    assert [result.usage.cached_tokens for result in results] == [0] * len(prompts)
+    assert [result.usage.cached_tokens for result in results] == [0, 0, len(IDS) - 1, 0, 0, 0]
     assert [result.tokens for result in results[2:5]] == [results[0].tokens, results[1].tokens, results[5].tokens]
 
 
@@ -117,7 +117,7 @@ def test_a_rewind_cannot_compute_them_again(write):
     with model.context() as context:
         context.decode(ids[:10])
         context.decode(matrices(path)["token_embd"][ids[10:]])
-        with pytest.raises(UnsupportedError, match="from token 10 on they were embeddings"):
+        with pytest.raises(UnsupportedError, match="token 10 was an embedding"):
             context.rewind(0, 20)
         context.rewind(0, 10)
         np.testing.assert_array_equal(context.decode(ids[10:11]), model.context().decode(ids[:11]))

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import gguf
@@ -9,10 +10,14 @@ import numpy as np
 import pytest
 
 import pyllm
+from pyllm.engine.pace import Pace
+from pyllm.engine.request import Request
 from pyllm.engine.runner import Runner
-from pyllm.errors import CancelledError, ContextFullError, StateError
+from pyllm.errors import CancelledError, ContextFullError, SamplingError, StateError
 from pyllm.text.replies import ReplyReader
 from tests.support.forward import random_ids
+from tests.support.memories import load_fixture
+from tests.support.workloads import bytes_for
 
 OPTIONS = {"max_tokens": 40, "seed": 3, "ignore_eos": True}
 PROMPTS = [random_ids(1 + 13 * index % 90, seed=index) for index in range(40)]
@@ -22,20 +27,6 @@ PAGE_BYTES = 16384  # For 64 tokens.
 @pytest.fixture(scope="module")
 def alone(path):
     return [pyllm.load(path, threads=1).generate(prompt, **OPTIONS).tokens for prompt in PROMPTS]
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """For each step that succeeds, how many tokens each sequence gave it."""
-    steps, run = [], Runner.sample
-
-    def record(self, works):
-        logits = run(self, works)
-        steps.append([len(work.tokens) for work in works])
-        return logits
-
-    monkeypatch.setattr(Runner, "sample", record)
-    return steps
 
 
 def tokens_of(results):
@@ -110,6 +101,75 @@ def test_a_long_prompt_does_not_stall_a_stream(path, steps):
     next(stream)
     model.generate([2] * 150, max_tokens=1)
     assert steps[1:] == [[1, 15]] * 10
+
+
+def test_a_slow_model_reads_prompts_in_small_pieces_beside_a_stream(model, steps, monkeypatch):
+    monkeypatch.setattr(Pace, "note_prompt", lambda *_: None)
+    stream = model.generate([1], stream=True, **OPTIONS)
+    next(stream)
+    model.generate([2] * 96, max_tokens=1)
+    stream.close()
+    model.generate([3] * 96, max_tokens=1)
+    assert steps[1:] == [[1, 32]] * 3 + [[96]]
+
+
+def test_a_long_list_does_not_shut_out_another_caller(path):
+    model = pyllm.load(path, threads=1, parallel=2)
+    stream = model.generate(PROMPTS, stream=True, **OPTIONS)
+    next(stream)
+    model.generate([1], max_tokens=1)
+    assert stream.gi_frame.f_locals["job"].made <= 4
+
+
+def test_a_list_finishes_beside_its_failures(model, alone):
+    def fussy(tokens, logits):
+        if len(tokens) == len(PROMPTS[1]) + 3 and tokens[0] == PROMPTS[1][0]:
+            raise KeyError
+
+    options = {"max_tokens": 9, "ignore_eos": True, "sampler": [fussy, pyllm.samplers.Greedy()]}
+    with pytest.raises(SamplingError, match="KeyError") as caught:
+        model.generate(PROMPTS[:3], **options)
+    first, failure, last = caught.value.completions
+    assert failure is caught.value
+    assert [first.tokens, last.tokens] == [model.generate(PROMPTS[index], **options).tokens for index in (0, 2)]
+    chunks = []
+    with pytest.raises(SamplingError):
+        chunks.extend(model.generate(PROMPTS[:3], stream=True, **options))
+    assert [sum(chunk.index == index for chunk in chunks) for index in range(3)] == [10, 3, 10]
+
+
+@pytest.mark.parametrize("kind", ["window", "hybrid"])
+def test_a_preempted_request_needs_no_more_memory_than_it_did_alone(test_data, kind):
+    options, prompts = OPTIONS | {"max_tokens": 230}, [[1, 2], [3], [4, 5, 6]]
+    model = load_fixture(test_data, kind)
+    model = load_fixture(test_data, kind, cache_bytes=bytes_for(model, *[1] * 194))
+    results = model.generate(prompts, **options)
+    assert [len(tokens) for tokens in tokens_of(results)] == [230] * 3
+    assert tokens_of(results) == [model.generate(prompt, **options).tokens for prompt in prompts]
+
+
+@pytest.mark.parametrize(("is_terminal", "progress"), list(itertools.product([False, True], [None, False, True])))
+def test_a_list_shows_its_progress_on_a_terminal(model, monkeypatch, capsys, is_terminal, progress):
+    monkeypatch.setattr("pyllm.progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    model.generate(PROMPTS[:5], max_tokens=2, progress=progress)
+    printed = capsys.readouterr()
+    assert ("5/5" in printed.err, printed.out) == (is_terminal if progress is None else progress, "")
+
+
+def test_a_queue_holds_no_requests_that_have_not_begun(model, monkeypatch):
+    alive, most, make = weakref.WeakSet(), [], Request.__init__
+
+    def counting(self, *arguments, **options):
+        alive.add(self)
+        most.append(len(alive))
+        make(self, *arguments, **options)
+
+    monkeypatch.setattr(Request, "__init__", counting)
+    model.generate([[index % 200, 1] for index in range(500)], max_tokens=2)
+    assert len(most) == 500 and max(most) <= 33
 
 
 def test_the_next_turn_reuses_the_last(path, model, steps):

@@ -12,12 +12,8 @@ import pyllm
 from pyllm._graph import instruction_sets
 from pyllm.errors import ModelWarning
 from tests.support.forward import random_ids
+from tests.support.memories import CAUSAL
 
-CAUSAL = """
-    bailingmoe2 deepseek2-full deepseek2-lite deepseek2-v3 gemma2 gemma3 gemma4 gemma4-moe gpt-oss granite granitemoe
-    grok1 grok1-legacy grok2 llama llama-mixtral mamba mamba-falcon mamba2 phi3 phi3-short qwen2 qwen3 qwen35
-    qwen35-merged qwen3moe rwkv6 rwkv6qwen2 smallthinker-sigmoid smallthinker-swa
-""".split()  # noqa: SIM905
 OTHERS = ["bert", "gemma-embedding", "llada-moe", "llama-lora", "t5", "wavtokenizer-dec"]
 LENGTH = 200
 

@@ -211,7 +211,8 @@ static float *compute(const struct test *test, pyllm_backend *backend, bool pack
     pyllm_cache *cache;
     pyllm_sequence *sequence;
     MUST(pyllm_plan_create(run.graph, backend, &(pyllm_plan_options){chunk, &result, .output_count = 1}, &plan));
-    pyllm_type cached = test->type == PYLLM_F16 ? PYLLM_F16 : PYLLM_F32;
+    bool attends = test->op == PYLLM_OP_ATTENTION || test->op == PYLLM_OP_EXPANDED_ATTENTION;
+    pyllm_type cached = attends ? test->type : PYLLM_F32;
     MUST(pyllm_cache_create(run.graph, NULL, (pyllm_cache_type){cached, cached}, SIZE_MAX, &cache));
     MUST(pyllm_sequence_create(cache, &sequence));
     for (int32_t done = 0, tokens; (tokens = smaller(chunk, run.tokens - done)) > 0; done += tokens) {
@@ -378,6 +379,8 @@ int main(int argument_count, char **arguments) {
         check_products(types[index], index);
     check_attention(PYLLM_F32);
     check_attention(PYLLM_F16);
+    check_attention(PYLLM_Q8_0);
+    check_attention(PYLLM_Q4_0);
     check_recurrences();
     check_samplers();
     for (int flags = 0; flags < 4; flags++) {

@@ -130,6 +130,12 @@ static __global__ void halves(uint32_t *output, const uint32_t *input, int) {
 }
 ENLIST(halves);
 
+static __global__ void half_products(uint32_t *output, const uint32_t *input, int) {
+    const uint32_t *own = input + 3 * place_in_grid();
+    put(output, {multiply_add_halves(own[0], own[1], own[2])});
+}
+ENLIST(half_products);
+
 static __device__ const uint32_t squares[] = {0, 1, 4, 9, 16, 25, 36, 49};
 
 static __global__ void look_up(uint32_t *output, const uint32_t *input, int) {
