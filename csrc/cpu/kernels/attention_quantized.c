@@ -6,58 +6,70 @@
 /* Bytes for each step and group, scales included. */
 INLINE int pace_of(pyllm_type type) { return stored_bytes(type, 0, 1) * GROUP / CACHE_BLOCK; }
 
-INLINE void add_step(int rows, int vector, reals cached, const struct tile_product *product, int step,
+INLINE void add_step(int rows, int vector, reals cached, const float *left[TILE_ROWS], int64_t step,
                      reals sums[TILE_ROWS][MOST_SUMS]) {
     UNROLLED
     for (int row = 0; row < rows; row++)
-        sums[row][vector] =
-            multiply_add(splat(product->left[row * product->left_stride + step]), cached, sums[row][vector]);
+        sums[row][vector] = multiply_add(splat(left[row][step]), cached, sums[row][vector]);
+}
+
+INLINE void add_key_run(pyllm_type type, int rows, int groups, const struct tile_product *product, const char *cells,
+                        int start, bool is_second_half, const reals *scales, const char *upcoming,
+                        reals sums[TILE_ROWS][MOST_SUMS]) {
+    const float *left[TILE_ROWS];
+    find_rows(rows, product, left);
+    const int64_t stride = product->group_stride, pace = groups * product->upcoming_pace;
+    upcoming += start * pace;
+    for (int64_t step = start, end = smaller(start + block_cells(type), product->steps); step < end;
+         step++, cells += GROUP, upcoming += pace) {
+        __asm__("" : "+r"(cells)); /* one pointer, not one for each group */
+        prefetch_lines(upcoming, groups * pace_of(type));
+        UNROLLED
+        for (int vector = 0; vector < groups * GROUP_VECTORS; vector++) {
+            const char *own = cells + vector / GROUP_VECTORS * stride + vector % GROUP_VECTORS * LANES;
+            add_step(rows, vector, load_codes(type, own, is_second_half) * scales[vector], left, step, sums);
+        }
+    }
 }
 
 /* A lane is a position, so its scale lasts for a block of steps. */
 INLINE void add_keys(pyllm_type type, int rows, int groups, const struct tile_product *product, int first_group,
                      const char *upcoming, reals sums[TILE_ROWS][MOST_SUMS]) {
-    const int vectors = groups * GROUP_VECTORS, run = block_cells(type);
-    for (int start = 0; start < product->steps; start += run) {
-        int block = start / CACHE_BLOCK, end = smaller(start + run, product->steps);
-        const char *cells = product->right + first_group * product->group_stride + block * run * GROUP;
+    for (int start = 0; start < product->steps; start += CACHE_BLOCK) {
+        int block = start / CACHE_BLOCK;
+        const char *cells = product->right + first_group * product->group_stride + block * block_cells(type) * GROUP;
         reals scales[MOST_SUMS];
         UNROLLED
-        for (int vector = 0; vector < vectors; vector++)
+        for (int vector = 0; vector < groups * GROUP_VECTORS; vector++)
             scales[vector] = load_halves(product->scales + 2 * (block * PAGE_TOKENS + product->first_slot +
                                                                 first_group * GROUP + vector * LANES));
-        for (int step = start; step < end; step++, cells += GROUP, upcoming += groups * product->upcoming_pace) {
-            prefetch_lines(upcoming, groups * pace_of(type));
-            UNROLLED
-            for (int vector = 0; vector < vectors; vector++) {
-                const char *own =
-                    cells + vector / GROUP_VECTORS * product->group_stride + vector % GROUP_VECTORS * LANES;
-                add_step(rows, vector, load_codes(type, own, start % CACHE_BLOCK) * scales[vector], product, step,
-                         sums);
-            }
-        }
+        add_key_run(type, rows, groups, product, cells, start, false, scales, upcoming, sums);
+        if (type == PYLLM_Q4_0)
+            add_key_run(type, rows, groups, product, cells, start + CACHE_BLOCK / 2, true, scales, upcoming, sums);
     }
 }
 
 /* A step is a position, so it has one scale for each two groups. Several groups start with a whole block. */
 INLINE void add_values(pyllm_type type, int rows, int groups, const struct tile_product *product, int first_group,
                        const char *upcoming, reals sums[TILE_ROWS][MOST_SUMS]) {
-    float scales[2][PAGE_TOKENS];
+    float scales[2 * PAGE_TOKENS];
     UNROLLED
     for (int block = 0; block < (groups + 1) / 2; block++)
         for (int slot = 0; slot < PAGE_TOKENS; slot += LANES)
-            store(&scales[block][slot],
+            store(scales + block * PAGE_TOKENS + slot,
                   load_halves(product->scales + 2 * ((first_group / 2 + block) * PAGE_TOKENS + slot)));
+    const float *left[TILE_ROWS], *first_scale = scales + product->first_slot;
+    find_rows(rows, product, left);
     const char *cells = product->right + (type == PYLLM_Q4_0 ? first_group / 2 : first_group) * GROUP;
-    for (int step = 0; step < product->steps;
-         step++, cells += product->step_stride, upcoming += groups * product->upcoming_pace) {
+    const int64_t stride = product->step_stride, pace = groups * product->upcoming_pace;
+    for (int64_t step = 0, steps = product->steps; step < steps; step++, cells += stride, upcoming += pace) {
         prefetch_lines(upcoming, groups * pace_of(type));
         UNROLLED
         for (int vector = 0; vector < groups * GROUP_VECTORS; vector++) {
             int group = vector / GROUP_VECTORS;
             const char *own = cells + (type == PYLLM_Q4_0 ? group / 2 : group) * GROUP + vector % GROUP_VECTORS * LANES;
             reals codes = load_codes(type, own, (groups > 1 ? group : first_group) % 2);
-            add_step(rows, vector, codes * scales[group / 2][product->first_slot + step], product, step, sums);
+            add_step(rows, vector, codes * first_scale[group / 2 * PAGE_TOKENS + step], left, step, sums);
         }
     }
 }

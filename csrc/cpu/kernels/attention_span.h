@@ -61,6 +61,16 @@ static const char *cached(const struct job *job, int64_t position, bool is_value
 /* What a group of elements takes in the cache. */
 static int group_bytes(pyllm_type type) { return stored_bytes(type, CACHE_BLOCK, 1) * GROUP / CACHE_BLOCK; }
 
+/* They are the last of a sheet to be prefetched with it, and the first to be read. */
+INLINE void prefetch_scales(const struct job *job, int64_t position, bool is_value) {
+    struct sheet sheet = job->sheets[is_value];
+    if (!is_quantized(sheet.type) || position >= job->end)
+        return;
+    const char *scales = page_of(job, position) + scale_offset(sheet, 0, 0);
+    for (int block = 0; block < sheet.width / CACHE_BLOCK; block++)
+        prefetch_lines(scales + block * 2 * PAGE_TOKENS, 2 * PAGE_TOKENS);
+}
+
 /* Completes a product whose right side starts at a position's key or value, and runs it. */
 INLINE void multiply_cached(const struct job *job, int64_t position, bool is_value, int rows,
                             struct tile_product *product) {
@@ -72,6 +82,7 @@ INLINE void multiply_cached(const struct job *job, int64_t position, bool is_val
     }
     product->scales = page_of(job, position) + scale_offset(sheet, 0, 0);
     product->first_slot = position % PAGE_TOKENS;
+    prefetch_scales(job, is_value ? position + SPAN : position, !is_value);
     ISA(multiply_codes)(sheet.type, !is_value, rows, product);
 }
 

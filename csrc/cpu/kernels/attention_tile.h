@@ -35,6 +35,14 @@ void ISA(multiply_codes)(pyllm_type type, bool are_keys, int rows, const struct 
         UNROLLED                                       \
     for (int row = 0; row < (rows); row++)
 
+INLINE void find_rows(int rows, const struct tile_product *product, const float *left[TILE_ROWS]) {
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        left[row] = product->left + row * product->left_stride;
+        __asm__("" : "+r"(left[row])); /* a register each, not a chain of additions in the loop */
+    }
+}
+
 INLINE void multiply_groups(pyllm_type type, int rows, int groups, const struct tile_product *product,
                             int first_group) {
     const int element = format_of(type).block_bytes, vectors = groups * GROUP_VECTORS;
@@ -47,11 +55,7 @@ INLINE void multiply_groups(pyllm_type type, int rows, int groups, const struct 
             product->accumulate ? load(result + row * product->result_stride + vector * LANES) : splat(0);
     }
     const float *left[TILE_ROWS];
-    UNROLLED
-    for (int row = 0; row < rows; row++) {
-        left[row] = product->left + row * product->left_stride;
-        __asm__("" : "+r"(left[row])); /* a register each, not a chain of additions in the loop */
-    }
+    find_rows(rows, product, left);
     /* Prefetching in the order of the addresses, not of the reads, lets the hardware's prefetcher join in. */
     const int64_t pace = product->upcoming ? groups * product->upcoming_pace : step_bytes;
     const char *upcoming = product->upcoming

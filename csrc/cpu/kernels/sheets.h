@@ -84,7 +84,9 @@ INLINE void write_vector(struct sheet sheet, char *page, int slot, const float *
 INLINE reals load_codes(pyllm_type type, const char *cells, bool is_second_half) {
     if (type == PYLLM_Q8_0)
         return to_reals(load_signed_bytes(cells));
-    return to_reals((integers)(load_bytes(cells) >> 4 * is_second_half & 15) - 8);
+    words bytes = load_bytes(cells);
+    /* Joined to 2 ** 23, a code is the last bits of a float. */
+    return (reals)((is_second_half ? bytes >> 4 : bytes & 15) | float_bits(0x1p23f)) - (0x1p23f + 8);
 }
 
 INLINE void read_blocks(pyllm_type type, struct sheet sheet, const char *page, int slot, int count, float *target) {
