@@ -1,12 +1,10 @@
-"""Measures batching, prefix reuse, speculation, quantized caches and long queues, each against its plain twin in turn."""
+"""Measures batching, prefix reuse, speculation, quantized caches and long queues, each against the plain way."""
 
 import argparse
-import json
-import resource
 import statistics
-import subprocess
 import sys
 import time
+import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,7 +36,7 @@ def average_age(records, city):
     return sum(ages) / len(ages)
 """
 _LETTER = (
-    "Dear neighbours, the libary on Mill Street will close for repairs on the first of March, and will open again in the "
+    "Dear neighbours, the libary on Mill Street will close for repairs on the first of March, and will reopen in the "
     "middle of April. During that time you can return books at the town hall, where a box stands beside the main door. "
     "No fines will be charged for books that fall due while we are closed. The childrens reading hour moves to the "
     "school, at the usual time on Saturday mornings. We are sorry for the trouble, and we hope that you will enjoy the "
@@ -87,12 +85,15 @@ def prefix(options: argparse.Namespace, length: int = 2000, question: int = 16) 
 
 
 def speculation(options: argparse.Namespace) -> None:
-    model, draft = pyllm.load(options.model), pyllm.load(options.draft) if options.draft else "ngram"
+    model = pyllm.load(options.model)
+    draft: Any = pyllm.load(options.draft, quantize=options.draft_quantize) if options.draft else "ngram"
     for name, task in _TASKS.items():
         ratios, messages = [], [{"role": "user", "content": task}]
         for round_number in range(options.rounds):
             settings: dict[str, Any] = {"max_tokens": 200, "seed": round_number, "temperature": options.temperature}
-            plain, drafted = model.chat(messages, **settings), model.chat(messages, draft=draft, **settings)  # type: ignore[call-overload]
+            order = [None, draft] if round_number % 2 else [draft, None]
+            results = {each: model.chat(messages, draft=each, **settings) for each in order}
+            plain, drafted = results[None], results[draft]
             if plain.tokens != drafted.tokens:
                 sys.exit(f"the tokens differ in {name}")
             ratios.append(plain.usage.completion_seconds / drafted.usage.completion_seconds)
@@ -132,28 +133,24 @@ def cache_quality(options: argparse.Namespace, count: int = 8, length: int = 512
 
 
 def queue(options: argparse.Namespace) -> None:
-    """Each length in a process of its own. A tiny model shows the queue's own cost best."""
-    if options.requests:
-        model = pyllm.load(options.model, cache_bytes=64 << 20)
-        prompts = random_ids(model, 0, options.requests + 2000, 24)
-        model.generate(prompts[:2000], max_tokens=8, ignore_eos=True)  # The caches are full from here on.
-        before = _resident_bytes()
-        seconds = timed(model.generate, prompts[2000:], max_tokens=8, ignore_eos=True)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        print(json.dumps([seconds / options.requests, (peak - before) / options.requests]))
-        return
-    runs: dict[int, list[list[float]]] = {1000: [], 3000: [], 10000: []}
-    for _ in range(options.rounds):
-        for count, results in runs.items():
-            command = [sys.executable, __file__, "queue", options.model, f"--requests={count}"]
-            results.append(json.loads(subprocess.check_output(command)))
-    for count, results in runs.items():
-        seconds, size = np.median(results, axis=0)
-        print(f"{count} requests: {seconds * 1e6:.0f} µs and {size:.0f} bytes each")
+    """A tiny model shows the queue's own cost best. Memory is Python's peak, since `cache_bytes` bounds the core's."""
+    model = pyllm.load(options.model, cache_bytes=64 << 20)
 
+    def run(prompts: list[list[int]]) -> None:
+        model.generate(prompts, max_tokens=8, ignore_eos=True, progress=False)
 
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    run(random_ids(model, 0, 2000, 24))  # The cache of prefixes is full from here on.
+    seconds: dict[int, list[float]] = {1000: [], 3000: [], 10000: []}
+    for round_number in range(options.rounds):
+        for count, own in seconds.items():
+            own.append(timed(run, random_ids(model, count + round_number, count, 24)) / count)
+    for count, own in seconds.items():
+        prompts = random_ids(model, count - 1, count, 24)
+        tracemalloc.start()
+        run(prompts)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        print(f"{count} requests: {statistics.median(own) * 1e6:.0f} µs and {peak // count} bytes each")
 
 
 def main() -> None:
@@ -165,9 +162,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--draft", help="for speculation: a draft model, in place of n-grams")
+    parser.add_argument("--draft-quantize", help="for that: q8_0 or q4_0")
     parser.add_argument("--temperature", type=float, default=0, help="for speculation")
     parser.add_argument("--text", type=Path, help="for cache-quality")
-    parser.add_argument("--requests", type=int, help="for queue: run just this many, here")
     options = parser.parse_args()
     if options.test == "cache-quality" and not options.text:
         parser.error("cache-quality needs --text")
