@@ -45,6 +45,7 @@ endforeach()
 
 install(TARGETS pyllm_core _graph _runtime LIBRARY DESTINATION pyllm)
 install(FILES csrc/include/pyllm.h DESTINATION pyllm/include)
+install(FILES csrc/pyllmConfig.cmake DESTINATION pyllm/cmake)
 
 include(csrc/cuda/optional.cmake)
 if(PYLLM_CUDA_EMULATOR)

@@ -5,7 +5,7 @@ import pkgutil
 # Python started in a checkout finds these sources first, and the compiled modules are only in the installed package.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from pyllm import errors, samplers
+from pyllm import errors, formats, nn, samplers
 from pyllm.engine.adapter import Adapter
 from pyllm.engine.context import Context
 from pyllm.engine.load import load
@@ -14,6 +14,8 @@ from pyllm.engine.observer import Activation
 from pyllm.engine.placement import Placement
 from pyllm.engine.results import Chunk, Completion, Logprob, Usage
 from pyllm.errors import Error
+from pyllm.locations import get_cmake_dir, get_include, get_library_dir
+from pyllm.models import register_architecture
 from pyllm.samplers import SamplerChain
 from pyllm.text import Tokenizer
 from pyllm.text.replies import ToolCall, ToolCallDelta
@@ -34,6 +36,12 @@ __all__ = [
     "ToolCallDelta",
     "Usage",
     "errors",
+    "formats",
+    "get_cmake_dir",
+    "get_include",
+    "get_library_dir",
     "load",
+    "nn",
+    "register_architecture",
     "samplers",
 ]

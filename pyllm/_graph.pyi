@@ -65,6 +65,9 @@ class Weight:
     def gpu_bytes(self) -> int:
         """What it takes if it is packed for a GPU."""
 
+    def name(self, name: str) -> None:
+        """For whoever looks at the inputs of an op."""
+
     def place(self, device: int) -> None:
         """For a matrix or a table with no data yet: where `pack` puts it, and where graphs built from now on use it."""
 
@@ -119,7 +122,11 @@ class Graph:
     @property
     def inputs(self) -> list[Tensor]: ...
     @property
-    def names(self) -> dict[str, Tensor]: ...
+    def names(self) -> dict[str, Tensor]:
+        """In the order of the graph, with those that ops have after the named tensor that they lead to."""
+
+    def __contains__(self, name: str) -> bool:
+        """Whether a tensor was given this name."""
 
 class Tensor:
     __array_ufunc__: None
@@ -131,6 +138,12 @@ class Tensor:
     def dtype(self) -> str: ...
     @property
     def device(self) -> int: ...
+    @property
+    def _name(self) -> str | None: ...
+    @property
+    def _op(self) -> str: ...
+    @property
+    def _operands(self) -> list[Tensor]: ...
     def named(self, name: str) -> Tensor:
         """Offers the tensor to eval callbacks. Go on with the result, which callbacks can change."""
 

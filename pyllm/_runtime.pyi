@@ -60,6 +60,19 @@ class Sequence:
     def restore(self, graph: Graph, length: int, read: Callable[[int], bytes]) -> None: ...
 
 @final
+class NativeCallback:
+    """The addresses of a `pyllm_eval_callback` and of its user data, with whatever keeps them valid."""
+
+    def __new__(cls, function: int, user: int, owner: object) -> NativeCallback: ...
+    @staticmethod
+    def of_capsule(capsule: object) -> NativeCallback | None:
+        """None if it is no capsule. The capsule's context is the user data."""
+
+    @property
+    def changes(self) -> int:
+        """How often it has said that it changed a node."""
+
+@final
 class Plan:
     def __new__(
         cls,
@@ -67,10 +80,23 @@ class Plan:
         backend: Backend,
         outputs: _Items[Tensor],
         max_tokens: int,
-        observed: _Items[Tensor] = (),
+        observed: _Items[str] = (),
         fuse: bool = True,
         max_outputs: int = 0,
-    ) -> Plan: ...
+        weighed: _Items[str] = (),
+        native: NativeCallback | None = None,
+        timed: bool = False,
+    ) -> Plan:
+        """`weighed` names attention whose weights are observed. `native` is asked about those in `observed`."""
+
+    def stages(
+        self, sequences: int, length: int, tokens: int, outputs: int, cache_type: tuple[int, int]
+    ) -> list[tuple[int, bool, float, float, list[tuple[str, str | None, str, float, float]]]]:
+        """The device of each, whether it is a chain, its start and its end if the plan is timed, and its ops.
+
+        Each op has its kind, its name, its first input's type, and its operations and bytes in a step of this size.
+        """
+
     @property
     def split_count(self) -> int: ...
     @property
@@ -83,18 +109,22 @@ class Plan:
         token_counts: _Items[int],
         inputs: _Items[NDArray[Any]],
         output_rows: _Items[int] = (),
-        on_eval: Callable[[int, NDArray[Any]], NDArray[Any] | None] | None = None,
+        on_eval: Callable[[int, NDArray[Any], tuple[NDArray[Any], NDArray[Any]]], NDArray[Any] | None] | None = None,
         outputs: _Items[NDArray[Any]] | None = None,
         samplings: _Items[Sampling] = (),
         more_follows: bool = False,
         marks: _Items[int] = (),
+        numbers: _Items[int] | None = None,
     ) -> list[NDArray[Any]]:
         """Runs one step and returns the outputs, which are written to `outputs` if that is given.
 
-        `on_eval` gets the number and a copy of each observed tensor, and may return a replacement. A plan that
-        samples takes one of `samplings` for each output row. With `more_follows`, a step with no outputs may return
-        while GPUs still work on it, and a later step of the backend then raises what went wrong. `marks` are the
-        rows, in order, just after which their sequences must be able to end.
+        `on_eval` gets an index into `observed` and then `weighed`, a copy of the values, and the rows' sequences, by
+        their `numbers`, and positions. It may return a replacement. A native callback takes its place, and without an
+        `on_eval` neither is called.
+
+        A plan that samples takes one of `samplings` for each output row. With `more_follows`, a step with no outputs
+        may return while GPUs still work on it, and a later step of the backend then raises what went wrong. `marks` are
+        the rows, in order, just after which their sequences must be able to end.
         """
 
 MAX_RANKED: int

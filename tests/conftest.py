@@ -5,11 +5,12 @@ Without the resource such a test is skipped. With PYLLM_TEST_STRICT=1, as in CI,
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
-from pyllm import _graph
+from pyllm import _graph, models
 
 # Only a test that asks for a GPU gets one.
 os.environ.setdefault("PYLLM_DEVICE", "cpu")
@@ -69,3 +70,12 @@ def llama_tool():
         return shutil.which(name, path=os.environ.get("PYLLM_TEST_LLAMA_CPP")) or pytest.skip(f"{name} was not found")
 
     return find
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    """Forgets the architectures and the plugins that a test brings."""
+    monkeypatch.setattr(models, "_registered", [])
+    yield
+    for name in [name for name in sys.modules if name.startswith("pyllm_plugin:")]:
+        del sys.modules[name]

@@ -23,7 +23,7 @@ C_LEVELS = [
 PYTHON_LEVELS = [
     {"errors"},
     {"arguments", "progress", "_graph", "_runtime"},
-    {"formats"},
+    {"formats", "locations"},
     {"nn", "text"},
     {"models", "samplers"},
     {"engine"},

@@ -7,6 +7,7 @@
 
 #include <memory>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "pyllm.h"
@@ -56,7 +57,7 @@ struct Weight : Owner<pyllm_weight, pyllm_weight_free> {
 struct Graph : Owner<pyllm_graph, pyllm_graph_free> {
     std::vector<std::shared_ptr<Weight>> weights;
     std::vector<pyllm_tensor *> inputs;
-    std::vector<std::pair<std::string, pyllm_tensor *>> names;
+    std::unordered_set<std::string> names;
 };
 
 using GraphPointer = std::shared_ptr<Graph>;

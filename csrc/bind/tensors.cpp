@@ -134,21 +134,34 @@ Tensor index(Tensor x, const py::object &key) {
     return shape == x.row_shape() ? x : reshape_row(x, shape);
 }
 
-Tensor named(Tensor x, const std::string &name) {
-    auto &names = x.graph->names;
-    if (std::any_of(names.begin(), names.end(), [&](const auto &entry) { return entry.first == name; }))
+Tensor named(const Tensor &x, const std::string &name) {
+    if (x.graph->names.count(name))
         refuse("named: two tensors are called '" + name + "'");
-    if (pyllm_tensor_op(x.pointer) <= PYLLM_OP_VIEW)
-        x = apply(PYLLM_OP_COPY, {x}); // a callback needs values of their own
-    names.emplace_back(name, x.pointer);
-    return x;
+    Tensor result = make_tensor(x.graph, pyllm_name, x.pointer, name.c_str());
+    x.graph->names.insert(name);
+    return result;
+}
+
+Tensor within(const GraphPointer &graph, const pyllm_tensor *tensor) {
+    return {graph, const_cast<pyllm_tensor *>(tensor)};
 }
 
 py::dict names_of(const GraphPointer &graph) {
     py::dict names;
-    for (const auto &[name, tensor] : graph->names)
-        names[py::str(name)] = Tensor{graph, tensor};
+    for (int index = 0; const pyllm_tensor *tensor = pyllm_graph_tensor(graph->pointer, index); index++) {
+        pyllm_op op = pyllm_tensor_op(tensor);
+        if (pyllm_tensor_name(tensor) && op != PYLLM_OP_WEIGHT && op != PYLLM_OP_CACHE_WRITE)
+            names[pyllm_tensor_name(tensor)] = within(graph, tensor);
+    }
     return names;
+}
+
+std::vector<Tensor> operands_of(const Tensor &x) {
+    std::vector<Tensor> operands;
+    for (int index = 0; index < PYLLM_MAX_INPUTS; index++)
+        if (const pyllm_tensor *input = pyllm_tensor_input(x.pointer, index))
+            operands.push_back(within(x.graph, input));
+    return operands;
 }
 
 std::vector<Tensor> inputs_of(const GraphPointer &graph) {
@@ -193,8 +206,11 @@ std::vector<size_t> buffer_bytes(Graph &graph, const std::vector<Tensor> &output
     std::vector<pyllm_tensor *> tensors;
     for (const Tensor &output : outputs)
         tensors.push_back(output.pointer);
-    pyllm_plan_options options{max_tokens, tensors.data(), static_cast<int>(tensors.size()), nullptr, 0,
-                               false,      max_outputs};
+    pyllm_plan_options options{};
+    options.max_tokens = max_tokens;
+    options.outputs = tensors.data();
+    options.output_count = tensors.size();
+    options.max_outputs = max_outputs;
     std::vector<size_t> bytes(PYLLM_MAX_DEVICES);
     check(pyllm_plan_measure(graph.pointer, &options, bytes.data()));
     return bytes;
@@ -224,6 +240,9 @@ void bind_tensor(py::module_ &module) {
         .def_property_readonly("dtype",
                                [](const Tensor &x) { return x.layout().type == PYLLM_I32 ? "int32" : "float32"; })
         .def_property_readonly("device", [](const Tensor &x) { return pyllm_tensor_device(x.pointer); })
+        .def_property_readonly("_name", [](const Tensor &x) { return pyllm_tensor_name(x.pointer); })
+        .def_property_readonly("_op", [](const Tensor &x) { return pyllm_op_name(pyllm_tensor_op(x.pointer)); })
+        .def_property_readonly("_operands", operands_of)
         .def_property_readonly("_capsule", [](const Tensor &x) { return py::capsule(x.pointer, "pyllm_tensor"); })
         .def("__repr__",
              [](const Tensor &x) {
@@ -279,6 +298,7 @@ void bind_tensors(py::module_ &module) {
             return created;
         }))
         .def("input", input, "shape"_a, py::kw_only(), "integer"_a = false)
+        .def("__contains__", [](Graph &self, const std::string &name) { return self.names.count(name) > 0; })
         .def("constant", to_tensor, "value"_a)
         .def("positions", [](const GraphPointer &self) { return make_tensor(self, pyllm_positions, self->pointer); })
         .def(

@@ -132,6 +132,9 @@ void bind_weights(py::module_ &module) {
         .def_property_readonly("device", [](Weight &self) { return pyllm_weight_device(self.pointer); })
         .def_property_readonly("gpu_bytes", [](Weight &self) { return pyllm_weight_gpu_bytes(self.pointer); })
         .def(
+            "name", [](Weight &self, const std::string &name) { check(pyllm_weight_name(self.pointer, name.c_str())); },
+            "name"_a)
+        .def(
             "place", [](Weight &self, int device) { check(pyllm_weight_place(self.pointer, device)); }, "device"_a)
         .def("borrow", borrow, "data"_a)
         .def("pack", pack, "backend"_a.none(false), "data"_a);

@@ -42,17 +42,25 @@ static void add_scan(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_ste
     cost->bytes += state * step->sequences * sizeof(float);
 }
 
+static void add_node(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step) {
+    if (node->op == PYLLM_OP_MATMUL || node->op == PYLLM_OP_EXPERT_MATMUL)
+        add_product(cost, node, step);
+    else if ((node->op == PYLLM_OP_ATTENTION && !node->cache_layer.is_in_source) ||
+             node->op == PYLLM_OP_EXPANDED_ATTENTION)
+        add_attention(cost, node, step);
+    else if (node->op == PYLLM_OP_SSM_SCAN || node->op == PYLLM_OP_LINEAR_ATTENTION)
+        add_scan(cost, node, step, last_size(node->inputs[node->op == PYLLM_OP_SSM_SCAN ? 3 : 1]));
+}
+
+pyllm_cost pyllm_tensor_cost(const pyllm_tensor *tensor, const pyllm_step_size *step) {
+    pyllm_cost cost = {.bytes = 0};
+    add_node(&cost, tensor, step);
+    return cost;
+}
+
 pyllm_cost pyllm_graph_cost(const pyllm_graph *graph, const pyllm_step_size *step) {
     pyllm_cost cost = {.bytes = 0};
-    for (int index = 0; index < graph->count; index++) {
-        const pyllm_tensor *node = graph->tensors[index];
-        if (node->op == PYLLM_OP_MATMUL || node->op == PYLLM_OP_EXPERT_MATMUL)
-            add_product(&cost, node, step);
-        else if ((node->op == PYLLM_OP_ATTENTION && !node->cache_layer.is_in_source) ||
-                 node->op == PYLLM_OP_EXPANDED_ATTENTION)
-            add_attention(&cost, node, step);
-        else if (node->op == PYLLM_OP_SSM_SCAN || node->op == PYLLM_OP_LINEAR_ATTENTION)
-            add_scan(&cost, node, step, last_size(node->inputs[node->op == PYLLM_OP_SSM_SCAN ? 3 : 1]));
-    }
+    for (int index = 0; index < graph->count; index++)
+        add_node(&cost, graph->tensors[index], step);
     return cost;
 }

@@ -32,6 +32,11 @@ const pyllm_tensor *pyllm_graph_tensor(const pyllm_graph *graph, int index) {
 
 pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor) { return tensor->op; }
 const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor) { return &tensor->layout; }
+const int64_t *pyllm_tensor_strides(const pyllm_tensor *tensor) { return tensor->strides; }
+
+const pyllm_tensor *pyllm_tensor_input(const pyllm_tensor *tensor, int index) {
+    return index >= 0 && index < MAX_INPUTS ? tensor->inputs[index] : NULL;
+}
 
 struct description describe(const pyllm_layout *layout) {
     static const char *const rows[] = {"", "tokens", "outputs"};

@@ -6,7 +6,7 @@
 #include "graph/weight.h"
 #include "memory/layout.h"
 
-enum { MAX_INPUTS = 5 };
+enum { MAX_INPUTS = PYLLM_MAX_INPUTS };
 
 /* Where a tensor's rows are. Only a plan's own copy of a graph has this filled in. */
 struct storage {
@@ -39,6 +39,7 @@ struct pyllm_tensor {
         int64_t state_offset; /* in floats, into a sequence's state */
     };
     struct storage storage;
+    const char *name;
 };
 
 struct pyllm_graph {
@@ -70,6 +71,9 @@ pyllm_status graph_append(pyllm_graph *graph, const pyllm_tensor *tensor, pyllm_
 pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result);
 
 void place_node(pyllm_tensor *node);
+
+/* Adds a view of all of `x`. */
+pyllm_status alias(const pyllm_tensor *x, pyllm_tensor **result);
 
 pyllm_status check_shape(const char *op, int rank, const int64_t *shape, int64_t max_elements);
 void set_dense_strides(pyllm_tensor *tensor);

@@ -76,6 +76,16 @@ INLINE struct range visible_range(const struct step *step, const struct cache_la
                         sequence->memory->length + sequence->token_count);
 }
 
+/* What one head's `count` biases, `stride` apart, add to the score of a key that is `distance` after its query. */
+INLINE double distance_bias(const float *biases, int64_t stride, int64_t count, int64_t distance) {
+    int64_t reach = count / 2, side = distance < 0 ? -1 : 1;
+    const float *centre = biases + reach * stride;
+    if (side * distance <= reach)
+        return centre[distance * stride];
+    double edge = centre[side * reach * stride];
+    return edge + (side * distance - reach) * (edge - centre[side * (reach - 1) * stride]);
+}
+
 /* A node's part of a sequence's state as it was before the step. */
 INLINE const float *old_state(const pyllm_tensor *node, const struct step_sequence *sequence) {
     const pyllm_sequence *memory = sequence->memory;

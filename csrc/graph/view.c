@@ -16,6 +16,12 @@ static pyllm_status start_view(const char *op, const pyllm_tensor *x, pyllm_tens
     return PYLLM_OK;
 }
 
+pyllm_status alias(const pyllm_tensor *x, pyllm_tensor **result) {
+    pyllm_tensor view;
+    TRY(start_view("name", x, &view));
+    return graph_append(x->graph, &view, result);
+}
+
 static pyllm_status set_shape(const char *op, pyllm_layout *layout, int rank, const int64_t *shape) {
     TRY(check_shape(op, rank, shape, MAX_ROW_ELEMENTS));
     layout->rank = rank;

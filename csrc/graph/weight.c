@@ -28,7 +28,11 @@ pyllm_status pyllm_weight_create(pyllm_type type, int rank, const int64_t *shape
     return PYLLM_OK;
 }
 
-void pyllm_weight_free(pyllm_weight *weight) { free(weight); }
+void pyllm_weight_free(pyllm_weight *weight) {
+    if (weight)
+        free(weight->name);
+    free(weight);
+}
 
 pyllm_status pyllm_weight_place(pyllm_weight *weight, int device) {
     TRY(check_device(device));

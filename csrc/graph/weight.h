@@ -9,6 +9,7 @@ struct pyllm_weight {
     int device;
     const char *data;
     int panel_height; /* 0: row after row */
+    char *name;
 };
 
 INLINE int64_t panels_per_matrix(const pyllm_weight *weight, int height) { return divide_up(weight->rows, height); }

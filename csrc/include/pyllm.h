@@ -130,6 +130,9 @@ typedef struct pyllm_weight pyllm_weight;
 PYLLM_API pyllm_status pyllm_weight_create(pyllm_type type, int rank, const int64_t *shape, pyllm_weight **weight);
 PYLLM_API void pyllm_weight_free(pyllm_weight *weight);
 
+/* For whoever looks at the inputs of an op. The name is copied. */
+PYLLM_API pyllm_status pyllm_weight_name(pyllm_weight *weight, const char *name);
+
 /* Says where a matrix or a table is to be packed, and so where the ops that read it will run. It must have no data
  * yet. Weights of other ops stay on the CPU, and each plan copies them to where it needs them. */
 PYLLM_API pyllm_status pyllm_weight_place(pyllm_weight *weight, int device);
@@ -308,6 +311,22 @@ PYLLM_API pyllm_op pyllm_tensor_op(const pyllm_tensor *tensor);
 PYLLM_API const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *tensor);
 PYLLM_API int pyllm_tensor_device(const pyllm_tensor *tensor);
 
+/* In elements, within a row. */
+PYLLM_API const int64_t *pyllm_tensor_strides(const pyllm_tensor *tensor);
+
+#define PYLLM_MAX_INPUTS 5
+
+/* NULL for one that it does not have. A view has one, which is the tensor that holds its values. */
+PYLLM_API const pyllm_tensor *pyllm_tensor_input(const pyllm_tensor *tensor, int index);
+
+/* Gives `x` a name, or one more, for eval callbacks. Go on with `result`, which is what they can change.
+ *
+ * The ops that lead to it and have no name yet are named after it: "attn_norm/rms_norm", "ffn_down/multiply.1". */
+PYLLM_API pyllm_status pyllm_name(pyllm_tensor *x, const char *name, pyllm_tensor **result);
+
+/* NULL if it has none. */
+PYLLM_API const char *pyllm_tensor_name(const pyllm_tensor *tensor);
+
 /* Why an op runs where it does, such as "its weight is there". NULL for a tensor that nothing computes. */
 PYLLM_API const char *pyllm_tensor_device_reason(const pyllm_tensor *tensor);
 
@@ -371,6 +390,7 @@ typedef struct pyllm_cost {
 } pyllm_cost;
 
 PYLLM_API pyllm_cost pyllm_graph_cost(const pyllm_graph *graph, const pyllm_step_size *step);
+PYLLM_API pyllm_cost pyllm_tensor_cost(const pyllm_tensor *tensor, const pyllm_step_size *step);
 
 /* ---- Sequence memory ---- */
 
@@ -559,6 +579,44 @@ typedef struct pyllm_sampling {
 PYLLM_API pyllm_status pyllm_sample(const pyllm_backend *backend, pyllm_sampling *sampling, const float *logits,
                                     const int32_t *tokens, int32_t count);
 
+/* ---- Eval callbacks ---- */
+
+typedef enum pyllm_eval_phase {
+    /* Once for each node, as a plan is made. Return whether it is wanted: only those nodes cost a step anything. */
+    PYLLM_EVAL_ASK,
+    /* In each step, when a wanted node has been computed and before anything uses it. Return false to stop the step. */
+    PYLLM_EVAL_SHOW,
+} pyllm_eval_phase;
+
+/* The result of an op, or a named view of one. It lasts until the callback returns. */
+typedef struct pyllm_node {
+    const char *name;           /* or else that of its op */
+    int number;                 /* how many were wanted before it */
+    const pyllm_tensor *tensor; /* what computes its values: this has the op, the inputs and the device */
+    pyllm_layout layout;        /* F32 or I32 */
+    int64_t strides[PYLLM_MAX_RANK];
+
+    /* The rest is there when it is shown. */
+    int64_t rows, row_stride; /* like the other strides, in elements */
+    void *data;               /* in the host's memory, whichever device computed it */
+    const int64_t *sequences; /* of each row, unless the layout has no symbolic axis */
+    const int32_t *positions;
+    bool changed; /* set this after writing to `data` */
+} pyllm_node;
+
+/* It runs on the thread that makes or runs the plan. */
+typedef bool pyllm_eval_callback(void *user, pyllm_eval_phase phase, pyllm_node *node);
+
+/* While an attention node is shown: how much each query attended to each position, as [rows, heads, *width]. They are
+ * computed again from the queries and the cache. With NULL for `weights` it only gives the width. */
+PYLLM_API pyllm_status pyllm_attention_weights(const pyllm_node *node, float *weights, int32_t *width);
+
+/* Prints a node that is being shown to stdout, with its statistics and corner values. */
+PYLLM_API void pyllm_print_node(const pyllm_node *node);
+
+/* For debuggers. Every plan calls this for the nodes that match the shell pattern in the variable PYLLM_BREAK_AT. */
+PYLLM_API void pyllm_breakpoint(const char *name, pyllm_node *node);
+
 /* ---- Plans ---- */
 
 typedef struct pyllm_plan pyllm_plan;
@@ -567,10 +625,11 @@ typedef struct pyllm_plan_options {
     int32_t max_tokens;           /* in one batch */
     pyllm_tensor *const *outputs; /* written to the batch's buffers */
     int output_count;
-    pyllm_tensor *const *observed; /* handed to on_eval */
-    int observed_count;
-    bool unfused;        /* run every op on its own; the results are the same bits */
-    int32_t max_outputs; /* output rows in one batch; 0 for as many as tokens */
+    int32_t max_outputs;          /* output rows in one batch; 0 for as many as tokens */
+    pyllm_eval_callback *on_eval; /* may be NULL */
+    void *user;
+    bool unfused; /* run every op on its own; the results are the same bits */
+    bool timed;   /* note when each stage runs, which means waiting for a GPU after each */
 } pyllm_plan_options;
 
 /* The new tokens of several sequences, end to end. */
@@ -589,12 +648,12 @@ typedef struct pyllm_batch {
     /* Optional: the tokens, in ascending order, just after which a sequence must be able to end. Each takes a state. */
     int32_t mark_count;
     const int32_t *marks;
+    const int64_t *sequence_numbers; /* by which the eval callback knows the sequences; NULL for 0, 1, 2 and so on */
+    bool unobserved;                 /* leaves the eval callback out of this step */
 } pyllm_batch;
 
 /* Hooks run on the calling thread, and return false to cancel the step. Any may be NULL. */
 typedef struct pyllm_hooks {
-    /* Gets observed tensor number `index` as dense rows, before anything uses it. It may change them. */
-    bool (*on_eval)(void *user, int index, void *data, int64_t rows);
     /* Asked several times a second during a long step. */
     bool (*keep_going)(void *user);
     /* The last chance to fill in the samplers' masks, which can so be computed while the model runs. */
@@ -615,6 +674,17 @@ PYLLM_API pyllm_status pyllm_plan_measure(const pyllm_graph *graph, const pyllm_
 PYLLM_API int pyllm_plan_split_count(const pyllm_plan *plan);
 PYLLM_API int pyllm_plan_stage_count(const pyllm_plan *plan);
 PYLLM_API size_t pyllm_plan_buffer_bytes(const pyllm_plan *plan);
+
+/* Ops that run together: a fused chain, or some that are independent. */
+typedef struct pyllm_stage {
+    int device, tensor_count;
+    bool is_chain;
+    double start, end; /* in the latest step of a timed plan, in seconds of the monotonic clock */
+} pyllm_stage;
+
+/* Past the last, a stage has no tensors and a tensor is NULL. They include the plan's own copies and roundings. */
+PYLLM_API pyllm_stage pyllm_plan_stage(const pyllm_plan *plan, int stage);
+PYLLM_API const pyllm_tensor *pyllm_plan_tensor(const pyllm_plan *plan, int stage, int index);
 
 /* Runs one step and appends its tokens to their sequences. After a failure the sequences are as they were. */
 PYLLM_API pyllm_status pyllm_plan_run(pyllm_plan *plan, const pyllm_batch *batch, const pyllm_hooks *hooks);

@@ -57,15 +57,6 @@ static int64_t key_head_of(const pyllm_tensor *node, int64_t head) {
     return head / (row_vectors(node) / node->cache_layer.heads);
 }
 
-static double bias_at(const pyllm_tensor *node, struct row row, int64_t head, int64_t distance) {
-    int64_t size = last_size(node->inputs[3]), reach = size / 2, side = distance < 0 ? -1 : 1;
-    const float *centre = (const float *)input_row(node, 3, row) + head * size + reach;
-    if (side * distance <= reach)
-        return centre[distance];
-    double edge = centre[side * reach];
-    return edge + (side * distance - reach) * (edge - centre[side * (reach - 1)]);
-}
-
 static const pyllm_tensor *optional_input(const pyllm_tensor *node, int index) {
     return node->op == PYLLM_OP_ATTENTION ? node->inputs[index] : NULL;
 }
@@ -82,7 +73,8 @@ static double score(const pyllm_tensor *node, struct row row, int64_t head, cons
     if (softcap)
         total = softcap * tanh(total / softcap);
     if (optional_input(node, 3))
-        total += bias_at(node, row, head, position - row.step->positions[row.index]);
+        total += distance_bias((const float *)input_row(node, 3, row) + head * last_size(node->inputs[3]), 1,
+                               last_size(node->inputs[3]), position - row.step->positions[row.index]);
     return total;
 }
 

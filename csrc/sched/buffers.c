@@ -41,8 +41,8 @@ static size_t place(struct allocator *allocator, size_t bytes, int last_stage) {
     return start;
 }
 
-static size_t stride_of(const pyllm_tensor *node, const struct note *note) {
-    if (note->is_observed || node->device != PYLLM_CPU)
+static size_t stride_of(const pyllm_tensor *node) {
+    if (node->device != PYLLM_CPU)
         return row_bytes(node);
     /* Rows a multiple of 4 KiB apart would compete for the same few sets of the cache. */
     size_t bytes = round_up(row_bytes(node), CACHE_LINE);
@@ -57,7 +57,7 @@ static size_t assign_scratch(pyllm_plan *plan, const struct stage *stage) {
     for (int index = 0; stage->kind == OP_BY_ROW && index < stage->count; index++) {
         pyllm_tensor *node = plan->graph->tensors[stage->kernels[index].node->index];
         const struct note *note = &plan->notes[node->index];
-        size_t bytes = round_up(stride_of(node, note), CACHE_LINE);
+        size_t bytes = round_up(stride_of(node), CACHE_LINE);
         if (note->is_output || note->is_observed || note->last_stage > note->stage || bytes > room - used)
             continue;
         node->storage = (struct storage){.in_scratch = true, .scratch_offset = used};
@@ -83,7 +83,7 @@ static pyllm_status assign_shared(pyllm_plan *plan, int device, struct allocator
             pyllm_tensor *node = plan->graph->tensors[kernel->node->index];
             const struct note *note = &plan->notes[node->index];
             bool is_shared = !note->is_output && !node->storage.in_scratch;
-            size_t stride = stride_of(node, note);
+            size_t stride = stride_of(node);
             size_t rows_at = is_shared ? place(allocator, stride * max_rows(plan, node), note->last_stage) : 0;
             size_t workspace_at = place(allocator, kernel->workspace_bytes, number);
             if (allocator->peak > MAX_BUFFER_BYTES)

@@ -1,12 +1,13 @@
 /* Copies what a plan needs of a graph, and adds the transfers, copies and roundings that its kernels expect. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/status.h"
 #include "sched/plan.h"
 
 /* What became of a tensor of the source graph. Each form is made once, for all who read it. */
 struct forms {
-    bool needed, is_observed;
+    bool is_observed;
     /* What the next transfer starts from. If each GPU gets a tensor from the one before, none waits for any but its
      * neighbours, and consecutive steps can overlap. */
     pyllm_tensor *latest;
@@ -17,7 +18,8 @@ struct forms {
 
 struct lowering {
     pyllm_plan *plan;
-    struct forms *forms; /* for each tensor of the source graph */
+    struct forms *forms; /* these two are for each tensor of the source graph */
+    bool *is_needed;
 };
 
 static pyllm_status same_form(struct lowering *lowering, const pyllm_tensor *tensor, int device,
@@ -88,10 +90,31 @@ static pyllm_status lower_input(struct lowering *lowering, const pyllm_tensor *n
     return dense_form(&lowering->forms[input->index].on[node->device], type, result);
 }
 
+/* Attention's weights are computed from its inputs, so those come along. */
+static pyllm_status bring_to_host(struct lowering *lowering, const pyllm_tensor *tensor) {
+    pyllm_tensor *inputs[MAX_INPUTS] = {NULL}, *on_host;
+    EACH_INPUT(index, tensor) {
+        if (tensor->op == PYLLM_OP_ATTENTION && tensor->inputs[index]->op != PYLLM_OP_CACHE_WRITE)
+            TRY(same_form(lowering, tensor->inputs[index], PYLLM_CPU, &inputs[index]));
+    }
+    TRY(same_form(lowering, tensor, PYLLM_CPU, &on_host));
+    /* A callback may change what it is shown, so whoever reads that gets it back from the host. */
+    if (tensor->device != PYLLM_CPU)
+        lowering->forms[tensor->index].on[tensor->device].same = NULL;
+    const pyllm_plan *plan = lowering->plan;
+    for (struct watch *watch = plan->watches; watch < plan->watches + plan->watch_count; watch++) {
+        if (watch->node.tensor == tensor) {
+            watch->on_host = on_host;
+            memcpy(watch->inputs_on_host, inputs, sizeof inputs);
+        }
+    }
+    return PYLLM_OK;
+}
+
 static pyllm_status lower_tensor(struct lowering *lowering, const pyllm_tensor *tensor) {
     pyllm_plan *plan = lowering->plan;
     struct forms *forms = &lowering->forms[tensor->index];
-    pyllm_tensor node = *tensor, *on_host;
+    pyllm_tensor node = *tensor;
     EACH_INPUT(index, tensor) { TRY(lower_input(lowering, tensor, index, &node.inputs[index])); }
     if (node.op == PYLLM_OP_POSITIONS)
         node.storage = (struct storage){(char *)plan->positions, .row_stride = sizeof *plan->positions};
@@ -103,20 +126,31 @@ static pyllm_status lower_tensor(struct lowering *lowering, const pyllm_tensor *
         REQUIRE(!plan->sampled, "plan: a row has one chain of samplers, so a plan can sample only once");
         plan->sampled = forms->latest;
     }
-    /* A callback may change what it is shown, so whoever reads that gets it back from the host. */
-    if (forms->is_observed && node.device != PYLLM_CPU && node.op != PYLLM_OP_CACHE_WRITE) {
-        TRY(same_form(lowering, tensor, PYLLM_CPU, &on_host));
-        forms->on[node.device].same = NULL;
-    }
-    return PYLLM_OK;
+    return forms->is_observed ? bring_to_host(lowering, tensor) : PYLLM_OK;
 }
 
-static pyllm_status mark_needed(const pyllm_graph *source, pyllm_tensor *const *tensors, int count,
-                                struct forms *forms) {
-    for (int index = 0; index < count; index++) {
-        REQUIRE(tensors[index] && tensors[index]->graph == source, "plan: a tensor belongs to another graph");
-        forms[tensors[index]->index].needed = true;
+/* Adds all that the needed tensors are computed from. */
+static void mark_inputs(const pyllm_graph *source, bool *is_needed) {
+    for (int index = source->count - 1; index >= 0; index--) {
+        const pyllm_tensor *tensor = source->tensors[index];
+        is_needed[index] |= op_table[tensor->op].claim_memory != NULL;
+        EACH_INPUT(number, tensor) { is_needed[tensor->inputs[number]->index] |= is_needed[index]; }
     }
+}
+
+static pyllm_status mark_needed(struct lowering *lowering, const pyllm_graph *source, pyllm_tensor *const *outputs) {
+    pyllm_plan *plan = lowering->plan;
+    for (int number = 0; number < plan->output_count; number++) {
+        REQUIRE(outputs[number] && outputs[number]->graph == source, "plan: a tensor belongs to another graph");
+        lowering->is_needed[outputs[number]->index] = true;
+    }
+    mark_inputs(source, lowering->is_needed);
+    TRY(plan_choose_watches(plan, source, lowering->is_needed));
+    for (int number = 0; number < plan->watch_count; number++) {
+        int index = plan->watches[number].node.tensor->index;
+        lowering->is_needed[index] = lowering->forms[index].is_observed = true;
+    }
+    mark_inputs(source, lowering->is_needed);
     return PYLLM_OK;
 }
 
@@ -131,52 +165,38 @@ static pyllm_status lower_output(struct lowering *lowering, int number, const py
     return needs_copy ? derive(PYLLM_OP_COPY, outputs[number], source->layout.type, &outputs[number]) : PYLLM_OK;
 }
 
-static pyllm_status lower(struct lowering *lowering, const pyllm_graph *source, const pyllm_plan_options *options) {
-    pyllm_plan *plan = lowering->plan;
-    struct forms *forms = lowering->forms;
-    TRY(mark_needed(source, options->outputs, options->output_count, forms));
-    TRY(mark_needed(source, options->observed, options->observed_count, forms));
-    for (int number = 0; number < plan->observed_count; number++) {
-        const pyllm_tensor *tensor = options->observed[number];
-        REQUIRE(op_table[tensor->op].kind != OP_PASSIVE, "plan: nothing computes this %s; observe a copy of it",
-                op_table[tensor->op].name);
-        forms[tensor->index].is_observed = true;
-    }
-    for (int index = source->count - 1; index >= 0; index--) {
-        const pyllm_tensor *tensor = source->tensors[index];
-        forms[index].needed |= op_table[tensor->op].claim_memory != NULL;
-        EACH_INPUT(number, tensor) { forms[tensor->inputs[number]->index].needed |= forms[index].needed; }
-    }
+static pyllm_status lower(struct lowering *lowering, const pyllm_graph *source, pyllm_tensor *const *outputs) {
+    TRY(mark_needed(lowering, source, outputs));
     for (int index = 0; index < source->count; index++) {
         pyllm_op op = source->tensors[index]->op;
-        if (forms[index].needed && op != PYLLM_OP_VIEW &&
-            op != PYLLM_OP_WEIGHT) /* those are made where they are read */
+        bool is_made_where_read = op == PYLLM_OP_VIEW || op == PYLLM_OP_WEIGHT;
+        if (lowering->is_needed[index] && !is_made_where_read)
             TRY(lower_tensor(lowering, source->tensors[index]));
     }
-    for (int number = 0; number < plan->output_count; number++)
-        TRY(lower_output(lowering, number, options->outputs[number]));
-    for (int number = 0; number < plan->observed_count; number++)
-        TRY(same_form(lowering, options->observed[number], PYLLM_CPU, &plan->observed[number]));
+    for (int number = 0; number < lowering->plan->output_count; number++)
+        TRY(lower_output(lowering, number, outputs[number]));
     return PYLLM_OK;
 }
 
 pyllm_status plan_lower(pyllm_plan *plan, const pyllm_graph *source, const pyllm_plan_options *options) {
     PLAN_ALLOCATE(plan, plan->inputs, plan->input_count = source->input_count);
     PLAN_ALLOCATE(plan, plan->outputs, plan->output_count = options->output_count);
-    PLAN_ALLOCATE(plan, plan->observed, plan->observed_count = options->observed_count);
     TRY(pyllm_graph_create(&plan->graph));
     plan->graph->memory = source->memory;
     plan->graph->source_memory = source->source_memory;
 
-    struct lowering lowering = {plan, calloc(source->count + 1, sizeof(struct forms))};
-    pyllm_status status = lowering.forms ? lower(&lowering, source, options) : FAIL_NO_MEMORY("a plan");
+    struct lowering lowering = {plan, calloc(source->count + 1, sizeof(struct forms)),
+                                calloc(source->count + 1, sizeof(bool))};
+    pyllm_status status =
+        lowering.forms && lowering.is_needed ? lower(&lowering, source, options->outputs) : FAIL_NO_MEMORY("a plan");
     free(lowering.forms);
+    free(lowering.is_needed);
     TRY(status);
 
     PLAN_ALLOCATE(plan, plan->notes, plan->graph->count);
     for (int number = 0; number < plan->output_count; number++)
         plan->notes[plan->outputs[number]->index].is_output = true;
-    for (int number = 0; number < plan->observed_count; number++)
-        plan->notes[plan->observed[number]->index].is_observed = true;
+    for (int number = 0; number < plan->watch_count; number++)
+        plan->notes[plan->watches[number].on_host->index].is_observed = true;
     return PYLLM_OK;
 }

@@ -9,6 +9,18 @@ struct note {
     bool is_output, is_observed;
 };
 
+/* A node that the eval callback or a debugger wants to see. */
+struct watch {
+    pyllm_node node; /* first, so that a node leads back to its watch */
+    const pyllm_plan *plan;
+    const pyllm_tensor *named;
+    const pyllm_tensor *on_host; /* the plan's form of `node.tensor` */
+    /* Likewise, if that is attention: its queries, sinks and bias. */
+    const pyllm_tensor *inputs_on_host[MAX_INPUTS];
+    int stage;
+    bool is_wanted, breaks;
+};
+
 struct pyllm_plan {
     pyllm_backend *backend; /* NULL for a plan that is only measured */
     int32_t max_tokens, max_outputs;
@@ -16,12 +28,22 @@ struct pyllm_plan {
 
     pyllm_graph *graph; /* a lowered copy of what the outputs need */
     struct note *notes;
-    pyllm_tensor **outputs, **observed, **inputs; /* an input that nothing needs is NULL */
-    int output_count, observed_count, input_count;
+    pyllm_tensor **outputs, **inputs; /* an input that nothing needs is NULL */
+    int output_count, input_count;
     const pyllm_tensor *sampled; /* the result of PYLLM_OP_SAMPLE, if there is one */
 
     struct stage *stages;
     int stage_count, split_count;
+    double (*times)[2]; /* when each stage began and ended, if the plan is timed */
+
+    pyllm_eval_callback *on_eval;
+    void *user;
+    struct watch *watches; /* in the order of their stages */
+    int watch_count;
+    struct row_labels {
+        int64_t *sequences;
+        int32_t *positions;
+    } labels[PYLLM_ROWS_OUTPUTS + 1];
 
     char *buffers[PYLLM_MAX_DEVICES];
     size_t buffer_bytes[PYLLM_MAX_DEVICES];
@@ -44,6 +66,13 @@ pyllm_status plan_assign_stages(pyllm_plan *plan, bool fuse);
 pyllm_status plan_assign_lookahead(pyllm_plan *plan);
 pyllm_status plan_assign_buffers(pyllm_plan *plan);
 pyllm_status plan_set_up_gpus(pyllm_plan *plan);
+
+/* Before lowering, and after the stages are assigned. */
+pyllm_status plan_choose_watches(pyllm_plan *plan, const pyllm_graph *source, const bool *is_needed);
+pyllm_status plan_schedule_watches(pyllm_plan *plan);
+
+void label_rows(pyllm_plan *plan, const pyllm_batch *batch);
+pyllm_status show_watch(const pyllm_plan *plan, const struct watch *watch);
 
 /* The GPUs' side of a step. */
 pyllm_status begin_on_gpus(pyllm_plan *plan);

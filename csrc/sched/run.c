@@ -113,21 +113,12 @@ static pyllm_status prepare_step(pyllm_plan *plan, const pyllm_batch *batch) {
     return row && batch->sequences[0]->cache->page_bytes[STATE_POOL] ? reserve_states(batch, step) : PYLLM_OK;
 }
 
-static pyllm_status show_observed(pyllm_plan *plan, int stage, const pyllm_hooks *hooks) {
-    for (int index = 0; index < plan->observed_count; index++) {
-        const pyllm_tensor *tensor = plan->observed[index];
-        if (plan->notes[tensor->index].stage == stage &&
-            !hooks->on_eval(hooks->user, index, tensor->storage.data, row_count(tensor, &plan->step)))
-            return FAIL(PYLLM_CANCELLED, "an eval callback stopped the step");
-    }
-    return PYLLM_OK;
-}
-
 /* A GPU is given as many stages at once as it can replay together. */
 static int end_of_run(const pyllm_plan *plan, int first, int sampling_stage) {
     const struct stage *stages = plan->stages;
     int end = first + 1;
-    if (stages[first].device == PYLLM_CPU || stages[first].kind == OP_TRANSFER || first == sampling_stage)
+    if (stages[first].device == PYLLM_CPU || stages[first].kind == OP_TRANSFER || first == sampling_stage ||
+        plan->times)
         return end;
     while (end < plan->stage_count && end != sampling_stage && stages[end].device == stages[first].device &&
            stages[end].kind != OP_TRANSFER)
@@ -147,16 +138,27 @@ static pyllm_status run_stages(pyllm_plan *plan, int first, int end) {
     return PYLLM_OK;
 }
 
-static pyllm_status compute(pyllm_plan *plan, const pyllm_hooks *hooks) {
+static pyllm_status time_stage(pyllm_plan *plan, int stage) {
+    plan->times[stage][0] = monotonic_seconds();
+    pyllm_status status = finish_on_gpus(plan, run_stages(plan, stage, stage + 1));
+    plan->times[stage][1] = monotonic_seconds();
+    return status;
+}
+
+static pyllm_status compute(pyllm_plan *plan, const pyllm_batch *batch, const pyllm_hooks *hooks) {
+    int shown = batch->unobserved ? plan->watch_count : 0;
+    if (shown < plan->watch_count)
+        label_rows(plan, batch);
     double last_poll = monotonic_seconds();
     int sampling_stage = plan->sampled ? plan->notes[plan->sampled->index].stage : -1;
     TRY(begin_on_gpus(plan));
     for (int stage = 0, end; stage < plan->stage_count; stage = end) {
         if (stage == sampling_stage && hooks->before_sampling && !hooks->before_sampling(hooks->user))
             return FAIL(PYLLM_CANCELLED, "the step was stopped before sampling");
-        TRY(run_stages(plan, stage, end = end_of_run(plan, stage, sampling_stage)));
-        if (hooks->on_eval)
-            TRY(show_observed(plan, stage, hooks));
+        end = end_of_run(plan, stage, sampling_stage);
+        TRY(plan->times ? time_stage(plan, stage) : run_stages(plan, stage, end));
+        for (; shown < plan->watch_count && plan->watches[shown].stage < end; shown++)
+            TRY(show_watch(plan, &plan->watches[shown]));
         if (hooks->keep_going && monotonic_seconds() - last_poll > SECONDS_BETWEEN_POLLS) {
             if (!hooks->keep_going(hooks->user))
                 return FAIL(PYLLM_CANCELLED, "the step was interrupted");
@@ -171,7 +173,7 @@ pyllm_status pyllm_plan_run(pyllm_plan *plan, const pyllm_batch *batch, const py
     TRY(claim_sequences(batch));
     pyllm_status status = prepare_step(plan, batch);
     if (status == PYLLM_OK)
-        status = compute(plan, hooks ? hooks : &(pyllm_hooks){0});
+        status = compute(plan, batch, hooks ? hooks : &(pyllm_hooks){0});
     if (status != PYLLM_OK || !batch->more_follows || batch->output_row_count)
         status = finish_on_gpus(plan, status);
     for (int index = 0; index < batch->sequence_count; index++)

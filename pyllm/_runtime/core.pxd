@@ -9,6 +9,8 @@ cdef extern from "pyllm.h" nogil:
         PYLLM_OK
     ctypedef enum pyllm_type:
         PYLLM_I32
+    ctypedef enum pyllm_op:
+        pass
     ctypedef enum pyllm_rows:
         PYLLM_ROWS_NONE
         PYLLM_ROWS_TOKENS
@@ -111,14 +113,44 @@ cdef extern from "pyllm.h" nogil:
         int32_t token, candidate_count
         double next_state
 
+    ctypedef enum pyllm_eval_phase:
+        PYLLM_EVAL_ASK
+
+    ctypedef struct pyllm_node:
+        const char *name
+        int number
+        const pyllm_tensor *tensor
+        pyllm_layout layout
+        int64_t strides[4]
+        int64_t rows, row_stride
+        void *data
+        const int64_t *sequences
+        const int32_t *positions
+        bool changed
+
+    ctypedef bool pyllm_eval_callback(void *user, pyllm_eval_phase phase, pyllm_node *node) noexcept nogil
+
     ctypedef struct pyllm_plan_options:
         int32_t max_tokens
         pyllm_tensor **outputs
         int output_count
-        pyllm_tensor **observed
-        int observed_count
-        bool unfused
         int32_t max_outputs
+        pyllm_eval_callback *on_eval
+        void *user
+        bool unfused, timed
+
+    ctypedef struct pyllm_stage:
+        int device, tensor_count
+        bool is_chain
+        double start, end
+
+    ctypedef struct pyllm_step_size:
+        int32_t sequences, length, tokens, outputs
+        pyllm_cache_type cache_type
+
+    ctypedef struct pyllm_cost:
+        double operations[126]
+        double bytes
 
     ctypedef struct pyllm_batch:
         int32_t sequence_count
@@ -132,15 +164,23 @@ cdef extern from "pyllm.h" nogil:
         bool more_follows
         int32_t mark_count
         const int32_t *marks
+        const int64_t *sequence_numbers
+        bool unobserved
 
     ctypedef struct pyllm_hooks:
-        bool (*on_eval)(void *user, int index, void *data, int64_t rows) noexcept nogil
         bool (*keep_going)(void *user) noexcept nogil
         bool (*before_sampling)(void *user) noexcept nogil
         void *user
 
     const char *pyllm_last_error()
     const pyllm_layout *pyllm_tensor_layout(const pyllm_tensor *)
+    const pyllm_tensor *pyllm_tensor_input(const pyllm_tensor *, int index)
+    const char *pyllm_tensor_name(const pyllm_tensor *)
+    pyllm_op pyllm_tensor_op(const pyllm_tensor *)
+    pyllm_cost pyllm_tensor_cost(const pyllm_tensor *, const pyllm_step_size *)
+    const char *pyllm_op_name(pyllm_op)
+    const char *pyllm_type_name(pyllm_type)
+    pyllm_status pyllm_attention_weights(const pyllm_node *, float *weights, int32_t *width)
 
     pyllm_status pyllm_cache_create(const pyllm_graph *, pyllm_backend *, pyllm_cache_type, size_t, pyllm_cache **)
     void pyllm_cache_free(pyllm_cache *)
@@ -171,6 +211,8 @@ cdef extern from "pyllm.h" nogil:
     int pyllm_plan_split_count(const pyllm_plan *)
     int pyllm_plan_stage_count(const pyllm_plan *)
     size_t pyllm_plan_buffer_bytes(const pyllm_plan *)
+    pyllm_stage pyllm_plan_stage(const pyllm_plan *, int stage)
+    const pyllm_tensor *pyllm_plan_tensor(const pyllm_plan *, int stage, int index)
     pyllm_status pyllm_plan_run(pyllm_plan *, const pyllm_batch *, const pyllm_hooks *)
 
     pyllm_status pyllm_sample(const pyllm_backend *, pyllm_sampling *, const float *, const int32_t *tokens, int32_t)

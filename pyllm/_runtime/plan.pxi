@@ -24,30 +24,21 @@ cdef class Port:
     """The type and shape of a tensor that passes between NumPy and a plan."""
 
     cdef pyllm_tensor *tensor
-    cdef pyllm_rows rows
-    cdef tuple row_shape
-    cdef object dtype
+    cdef const pyllm_layout *layout
 
     def __cinit__(self, tensor):
         self.tensor = <pyllm_tensor *>unwrap(tensor, "pyllm_tensor")
-        cdef const pyllm_layout *layout = pyllm_tensor_layout(self.tensor)
-        self.rows = layout.rows
-        self.row_shape = tuple([layout.shape[axis] for axis in range(layout.rank)])
-        self.dtype = np.dtype(np.int32 if layout.type == PYLLM_I32 else np.float32)
+        self.layout = pyllm_tensor_layout(self.tensor)
 
-    cdef tuple shape(self, int64_t tokens, int64_t outputs):
-        if self.rows == PYLLM_ROWS_NONE:
-            return self.row_shape
-        return (tokens if self.rows == PYLLM_ROWS_TOKENS else outputs, *self.row_shape)
+    cdef int64_t rows(self, int64_t tokens, int64_t outputs) noexcept:
+        return tokens if self.layout.rows == PYLLM_ROWS_TOKENS else outputs
+
+    cdef object new_array(self, int64_t tokens, int64_t outputs):
+        shape = array_shape(self.layout, self.rows(tokens, outputs))
+        return empty(shape, INT32 if self.layout.type == PYLLM_I32 else FLOAT32)
 
     cdef void *checked_address(self, array, int64_t tokens, int64_t outputs, int flags=0) except? NULL:
-        shape = self.shape(tokens, outputs)
-        if not isinstance(array, np.ndarray) or array.dtype != self.dtype or array.shape != shape:
-            found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
-            raise ArgumentError(f"expected an array of {self.dtype} {shape}, not {found}")
-        if not array.flags.c_contiguous or (flags & PyBUF_WRITABLE and not array.flags.writeable):
-            raise ArgumentError("an array must be contiguous, and writable if it is an output")
-        return address(array, flags)
+        return checked_address(array, self.layout, self.rows(tokens, outputs), flags)
 
 
 @cython.final
@@ -55,27 +46,8 @@ cdef class Port:
 cdef class Call:
     """What the hooks share during one step."""
 
-    cdef list observed
     cdef tuple samplings
-    cdef object on_eval, error
-
-    cdef int show(self, int index, void *data, int64_t rows) except -1:
-        cdef Port port = self.observed[index]
-        values = np.empty(port.shape(rows, rows), port.dtype)
-        cdef size_t size = values.nbytes
-        memcpy(address(values), data, size)
-        replacement = self.on_eval(index, values)
-        if replacement is not None:
-            memcpy(data, port.checked_address(replacement, rows, rows), size)
-        return 0
-
-
-cdef bool on_eval_hook(void *user, int index, void *data, int64_t rows) noexcept with gil:
-    try:
-        (<Call>user).show(index, data, rows)
-    except BaseException as error:
-        (<Call>user).error = error
-    return (<Call>user).error is None
+    cdef object error
 
 
 cdef bool sampling_hook(void *user) noexcept with gil:
@@ -100,28 +72,47 @@ cdef bool signal_hook(void *user) noexcept with gil:
 cdef class Plan:
     cdef pyllm_plan *pointer
     cdef object graph, backend
-    cdef list inputs, outputs, observed
+    cdef list inputs, outputs
+    cdef Watcher watcher
     cdef bint running
 
-    def __cinit__(self, graph, backend, outputs, int32_t max_tokens, observed=(), bint fuse=True, int32_t max_outputs=0):
+    def __cinit__(
+        self,
+        graph,
+        backend,
+        outputs,
+        int32_t max_tokens,
+        observed=(),
+        bint fuse=True,
+        int32_t max_outputs=0,
+        weighed=(),
+        NativeCallback native=None,
+        bint timed=False,
+    ):
         self.graph, self.backend = graph, backend
         self.inputs = [Port(tensor) for tensor in graph.inputs]
         self.outputs = [Port(tensor) for tensor in outputs]
-        self.observed = [Port(tensor) for tensor in observed]
+        self.watcher = Watcher(tuple(observed), tuple(weighed), native)
 
-        table = bytearray(sizeof(void *) * (len(self.outputs) + len(self.observed)))
+        table = bytearray(sizeof(void *) * len(self.outputs))
         cdef pyllm_tensor **tensors = <pyllm_tensor **>PyByteArray_AS_STRING(table)
-        for index, port in enumerate(self.outputs + self.observed):
+        for index, port in enumerate(self.outputs):
             tensors[index] = (<Port>port).tensor
         cdef pyllm_plan_options options = pyllm_plan_options(
-            max_tokens, tensors, len(self.outputs), tensors + len(self.outputs), len(self.observed), not fuse, max_outputs
+            max_tokens, tensors, len(self.outputs), max_outputs, NULL, <void *>self.watcher, not fuse, timed
         )
+        if self.watcher.unasked:
+            options.on_eval = eval_hook
         check(pyllm_plan_create(
             <pyllm_graph *>unwrap(graph, "pyllm_graph"),
             <pyllm_backend *>unwrap(backend, "pyllm_backend"),
             &options,
             &self.pointer,
         ))
+        if self.watcher.error is not None:
+            raise self.watcher.error
+        for name in self.watcher.unasked:
+            raise ArgumentError(f"plan: no tensor is named {name!r}")
 
     def __dealloc__(self):
         pyllm_plan_free(self.pointer)
@@ -138,6 +129,17 @@ cdef class Plan:
     def buffer_bytes(self):
         return pyllm_plan_buffer_bytes(self.pointer)
 
+    def stages(self, int32_t sequences, int32_t length, int32_t tokens, int32_t outputs, cache_type):
+        cdef pyllm_step_size step = pyllm_step_size(
+            sequences, length, tokens, outputs, pyllm_cache_type(cache_type[0], cache_type[1])
+        )
+        stages = []
+        for number in range(self.stage_count):
+            stage = pyllm_plan_stage(self.pointer, number)
+            ops = [describe(pyllm_plan_tensor(self.pointer, number, op), &step) for op in range(stage.tensor_count)]
+            stages.append((stage.device, stage.is_chain, stage.start, stage.end, ops))
+        return stages
+
     def run(
         self,
         sequences,
@@ -149,13 +151,14 @@ cdef class Plan:
         samplings=(),
         more_follows=False,
         marks=(),
+        numbers=None,
     ):
         # These copies keep everything alive while the GIL is released.
         cdef tuple members = tuple(sequences), sources = tuple(inputs), jobs = tuple(samplings)
         cdef Integers counts = Integers(token_counts), rows = Integers(output_rows), marked = Integers(marks)
         cdef int64_t token_count = counts.total, row_count = rows.size
         if outputs is None:
-            outputs = [np.empty((<Port>port).shape(token_count, row_count), (<Port>port).dtype) for port in self.outputs]
+            outputs = [(<Port>port).new_array(token_count, row_count) for port in self.outputs]
         cdef list results = list(outputs)
         if (counts.size, len(sources), len(results)) != (len(members), len(self.inputs), len(self.outputs)):
             raise ArgumentError("a step needs a count for each sequence, and an array for each input and output")
@@ -180,6 +183,10 @@ cdef class Plan:
             )
         for index in range(len(jobs)):
             sampling_pointers[index] = &(<Sampling?>jobs[index]).value
+        cdef bytearray labels = bytearray(sizeof(int64_t) * len(members))
+        cdef int64_t *sequence_numbers = <int64_t *>PyByteArray_AS_STRING(labels)
+        for index in range(len(members)):
+            sequence_numbers[index] = index if numbers is None else numbers[index]
         cdef pyllm_batch batch = pyllm_batch(
             len(members),
             <pyllm_sequence **>pointers,
@@ -192,16 +199,16 @@ cdef class Plan:
             more_follows,
             marked.size,
             marked.values,
+            sequence_numbers,
+            on_eval is None,
         )
         self.run_batch(&batch, on_eval, jobs)
         return results
 
     cdef int run_batch(self, const pyllm_batch *batch, on_eval, tuple samplings) except -1:
         cdef Call call = Call()
-        call.observed, call.on_eval, call.samplings = self.observed, on_eval, samplings
-        cdef pyllm_hooks hooks = pyllm_hooks(NULL, signal_hook, NULL, <void *>call)
-        if on_eval is not None:
-            hooks.on_eval = on_eval_hook
+        call.samplings = samplings
+        cdef pyllm_hooks hooks = pyllm_hooks(signal_hook, NULL, <void *>call)
         for sampling in samplings:
             if (<Sampling>sampling).pending:
                 hooks.before_sampling = sampling_hook
@@ -209,9 +216,20 @@ cdef class Plan:
         if self.running:
             raise StateError("the plan is already running")
         self.running = True
+        self.watcher.on_eval, self.watcher.labels = on_eval, [NO_LABELS, None, None]
         with nogil:
             status = pyllm_plan_run(self.pointer, batch, &hooks)
+        error = call.error if self.watcher.error is None else self.watcher.error
+        self.watcher.on_eval = self.watcher.error = None
         self.running = False
-        if call.error is not None:
-            raise call.error
+        if error is not None:
+            raise error
         return check(status)
+
+
+cdef tuple describe(const pyllm_tensor *tensor, const pyllm_step_size *step):
+    cdef const char *name = pyllm_tensor_name(tensor)
+    cdef pyllm_cost cost = pyllm_tensor_cost(tensor, step)
+    op = pyllm_op_name(pyllm_tensor_op(tensor)).decode()
+    first_type = pyllm_type_name(pyllm_tensor_layout(pyllm_tensor_input(tensor, 0)).type).decode()
+    return op, name.decode() if name else None, first_type, sum(cost.operations), cost.bytes

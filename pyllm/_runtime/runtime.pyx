@@ -5,15 +5,17 @@ cimport cython
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytearray cimport PyByteArray_AS_STRING
 from cpython.exc cimport PyErr_CheckSignals
-from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from cpython.pycapsule cimport PyCapsule_CheckExact, PyCapsule_GetContext, PyCapsule_GetName, PyCapsule_GetPointer
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
 from core cimport *
 
 import numpy as np
 
-from pyllm.errors import ArgumentError, SamplingError, StateError, _from_status
+from pyllm.errors import ArgumentError, OutOfMemoryError, SamplingError, StateError, _from_status
+
+cdef object INT32 = np.dtype(np.int32), INT64 = np.dtype(np.int64), FLOAT32 = np.dtype(np.float32), empty = np.empty
 
 
 cdef int check(pyllm_status status) except -1:
@@ -36,7 +38,25 @@ cdef void *address(array, int flags=0) except? NULL:
     return data
 
 
+cdef tuple array_shape(const pyllm_layout *layout, int64_t rows):
+    cdef list shape = [] if layout.rows == PYLLM_ROWS_NONE else [rows]
+    for axis in range(layout.rank):
+        shape.append(layout.shape[axis])
+    return tuple(shape)
+
+
+cdef void *checked_address(array, const pyllm_layout *layout, int64_t rows, int flags=0) except? NULL:
+    shape, dtype = array_shape(layout, rows), INT32 if layout.type == PYLLM_I32 else FLOAT32
+    if not isinstance(array, np.ndarray) or array.dtype != dtype or array.shape != shape:
+        found = f"{array.dtype} {array.shape}" if isinstance(array, np.ndarray) else type(array).__name__
+        raise ArgumentError(f"expected an array of {dtype} {shape}, not {found}")
+    if not array.flags.c_contiguous or (flags & PyBUF_WRITABLE and not array.flags.writeable):
+        raise ArgumentError("an array must be contiguous, and writable if it is an output")
+    return address(array, flags)
+
+
 include "memory.pxi"
 include "samplers.pxi"
 include "sampling.pxi"
+include "watcher.pxi"
 include "plan.pxi"

@@ -6,13 +6,16 @@ from typing import Annotated
 import typer
 
 from pyllm.cli.bench import bench
+from pyllm.cli.diff import diff
 from pyllm.cli.doctor import doctor
 from pyllm.cli.embed import embed
 from pyllm.cli.failures import reported
 from pyllm.cli.groups import flattened
 from pyllm.cli.info import info
 from pyllm.cli.machine import version
+from pyllm.cli.profile import profile
 from pyllm.cli.run import run
+from pyllm.cli.trace import trace
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -25,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_common)
-    for command in (run, embed, info, bench, doctor):
+    for command in (run, embed, info, bench, trace, diff, profile, doctor):
         app.command()(reported()(flattened(command)))
     app(arguments, prog_name="pyllm")
 

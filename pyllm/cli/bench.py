@@ -19,7 +19,6 @@ from pyllm.debug.ceilings import Step, shares_of_ceilings
 from pyllm.debug.kernels import Workload
 from pyllm.engine.layout import INPUT, Layout
 from pyllm.engine.network import Entry
-from pyllm.engine.options import default_backend
 from pyllm.engine.runner import favors_inexact_path
 from pyllm.errors import ArgumentError
 
@@ -81,7 +80,7 @@ def bench(
         "model": source.name,
         "version": machine.version(),
         "cpu": machine.processor(),
-        "instruction_set": default_backend(1).name,
+        "instruction_set": model._backend_name,
         "threads": max(loading.threads, 0) or default_threads(),
         "kv_type": model._settings.kv_type.name.lower(),
     }
@@ -145,7 +144,7 @@ def _shares(model: Model, steps: list[Step], result: dict[str, Any]) -> dict[str
     chosen = [network.uses_inexact_path and favors_inexact_path([(step.length, step.tokens)]) for step in steps]
     work = [(graphs[is_inexact], step) for is_inexact, step in zip(chosen, steps, strict=True)]
     [device] = _working_devices(network.layout)
-    limits = cast(Backend, _GpuCeilings(device)) if device != CPU else default_backend(settings.threads)
+    limits = cast(Backend, _GpuCeilings(device)) if device != CPU else Backend(model._backend_name, settings.threads)
     return shares_of_ceilings(work, settings.kv_type, seconds, limits)
 
 

@@ -19,7 +19,7 @@ from pyllm.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Adapters:
-    """Which LoRA adapters to use."""
+    """Which LoRA adapters and control vectors to use."""
 
     lora: Annotated[
         list[str] | None, Option(metavar="ADAPTER,...", help="A GGUF adapter, a PEFT folder or org/repo. Repeatable.")
@@ -27,25 +27,45 @@ class Adapters:
     lora_scaled: Annotated[
         list[str] | None, Option(metavar="ADAPTER:SCALE,...", help="The same, at another scale than 1.")
     ] = None
+    control_vector: Annotated[
+        list[str] | None, Option(metavar="FILE,...", help="A GGUF file of directions to steer by. Repeatable.")
+    ] = None
+    control_vector_scaled: Annotated[
+        list[str] | None, Option(metavar="FILE:SCALE,...", help="The same, at another scale than 1.")
+    ] = None
+    control_vector_layer_range: Annotated[
+        tuple[int, int] | None, Option(metavar="FIRST LAST", help="Steer only after these blocks.")
+    ] = None
 
     def __post_init__(self) -> None:
-        self._scales()  # A slip should not wait for the model to load.
+        _scales("--lora-scaled", self.lora, self.lora_scaled)  # A slip should not wait for the model to load.
+        if not self._vectors() and self.control_vector_layer_range:
+            raise ArgumentError("--control-vector-layer-range would have no effect without a control vector")
 
     def load(self, model: Model) -> list[Adapter]:
-        return [model.load_lora(name, scale) for name, scale in self._scales()]
+        bounds = self.control_vector_layer_range
+        layers = range(bounds[0], bounds[1] + 1) if bounds else None
+        return [
+            *(model.load_lora(name, scale) for name, scale in _scales("--lora-scaled", self.lora, self.lora_scaled)),
+            *(model.load_control_vector(name, scale, layers=layers) for name, scale in self._vectors()),
+        ]
 
-    def _scales(self) -> list[tuple[str, float]]:
-        found = [(name, 1.0) for name in _items(self.lora)]
-        for item in _items(self.lora_scaled):
-            name, _, text = item.rpartition(":")
-            try:
-                scale = float(text)
-            except ValueError:
-                scale = math.nan
-            if not name or not math.isfinite(scale):
-                raise ArgumentError(f"--lora-scaled takes ADAPTER:SCALE, not {item!r}")
-            found.append((name, scale))
-        return found
+    def _vectors(self) -> list[tuple[str, float]]:
+        return _scales("--control-vector-scaled", self.control_vector, self.control_vector_scaled)
+
+
+def _scales(option: str, plain: list[str] | None, scaled: list[str] | None) -> list[tuple[str, float]]:
+    found = [(name, 1.0) for name in _items(plain)]
+    for item in _items(scaled):
+        name, _, text = item.rpartition(":")
+        try:
+            scale = float(text)
+        except ValueError:
+            scale = math.nan
+        if not name or not math.isfinite(scale):
+            raise ArgumentError(f"{option} takes ADAPTER:SCALE, not {item!r}")
+        found.append((name, scale))
+    return found
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ _PAGE = 64
 def info(source: Source, memory: Memory, devices: Devices, as_json: AsJson = False) -> None:
     """Describe a model and where it would run, without loading its weights."""
     options, request = given(memory.options), DeviceRequest.parse(**devices.options)
+    source.import_plugins()
     path = formats.resolve(source.name)
     problem = cache = placement = None
     try:

@@ -1,7 +1,10 @@
 """The options that choose and load a model, under pyllm's names and llama.cpp's."""
 
+import importlib.util
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -37,6 +40,13 @@ class Source:
         list[str] | None,
         Option(metavar="KEY=VALUE", help="Replace a metadata value. Also KEY=TYPE:VALUE. Repeatable."),
     ] = None
+    plugin: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="A Python file of yours that registers an architecture.")
+    ] = None
+
+    def import_plugins(self) -> None:
+        for path in self.plugin or []:
+            _import_file(path.expanduser().resolve())
 
     @property
     def name(self) -> str:
@@ -114,6 +124,7 @@ class Loading:
     threads: Annotated[int, Option("--threads", "-t", min=-1, help="0 or -1: one for each usable core.")] = 0
     batch_size: Annotated[int | None, Option("--batch-size", "-b", min=1, help="The most tokens in a step.")] = None
     quantize: Annotated[str | None, Option(help="Round an unquantized model as it loads: q8_0 or q4_0.")] = None
+    instruction_set: Annotated[str | None, Option("--isa", help="The CPU kernels, such as avx2, or reference.")] = None
     no_mmap: Annotated[bool, Option("--no-mmap", help="Read the weights, in place of mapping the file.")] = False
     no_repack: Annotated[bool, Option("--no-repack", help="Use weights where they lie: slower, but pageable.")] = False
     no_exact: Annotated[bool, Option("--no-exact", help="Permit faster paths that round differently.")] = False
@@ -124,12 +135,14 @@ class Loading:
     def load(self, source: Source) -> pyllm.Model:
         if self.flash_attention not in ("on", "1", "auto"):
             raise UnsupportedError(f"-fa takes on or auto, not {self.flash_attention!r}: attention is always tiled")
+        source.import_plugins()
         options: ContextOptions = {"threads": max(self.threads, 0) or None, "batch_size": self.batch_size}
         with progress_bar("Loading") as progress:
             return pyllm.load(
                 source.name,
                 self.quantize,
                 exact=not self.no_exact,
+                instruction_set=self.instruction_set,
                 mmap=not self.no_mmap,
                 repack=False if self.no_repack else None,
                 check_tensors=self.check_tensors,
@@ -142,8 +155,20 @@ class Loading:
     def load_draft(self, name: str) -> pyllm.Model:
         """It takes only the options that are about the machine, and not about one model."""
         device = self.devices.options["device"] if self.devices.options["n_gpu_layers"] != 0 else "cpu"
+        threads = max(self.threads, 0) or None
         with progress_bar("Loading the draft model") as progress:
-            return pyllm.load(name, device=device, threads=max(self.threads, 0) or None, progress=progress)
+            return pyllm.load(
+                name, device=device, threads=threads, instruction_set=self.instruction_set, progress=progress
+            )
+
+
+def _import_file(path: Path) -> None:
+    if (name := f"pyllm_plugin:{path}") in sys.modules:
+        return
+    if not path.is_file() or not (spec := importlib.util.spec_from_file_location(name, path)) or not spec.loader:
+        raise ArgumentError(f"--plugin takes a Python file, and {str(path)!r} is none")
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
 
 
 def pairs(option: str, items: list[str] | None) -> dict[str, str]:

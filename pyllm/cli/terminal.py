@@ -5,8 +5,11 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from pyllm import progress
+from pyllm.errors import ArgumentError
+from pyllm.formats.files import quoted, replacing
 
 # C0 and C1 controls other than tab and newline, and the surrogates that stand for bytes that are not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -38,17 +41,27 @@ def write(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def save(path: Path, text: str) -> None:
+    try:
+        with replacing(path.expanduser()) as file:
+            file.write(text.encode())
+    except OSError as error:
+        raise ArgumentError(f"cannot write {quoted(path)}: {error.strerror}") from None
+
+
 def write_json(value: object) -> None:
     write(json.dumps(value, indent=2) + "\n")
 
 
-def write_table(rows: Sequence[Sequence[str]], header: Sequence[str] = ()) -> None:
-    """Writes aligned columns. Under a header, all but the first are figures."""
+def write_table(rows: Sequence[Sequence[str]], header: Sequence[str] = (), words: int = 1) -> None:
+    """Writes aligned columns. Under a header, the first few are `words`, and the others figures."""
     from rich.console import Console
     from rich.table import Column, Table
     from rich.text import Text
 
-    columns = [Column(name, justify="right" if index else "left") for index, name in enumerate(header)]
+    columns = [
+        Column(name, justify="left" if index < words else "right", overflow="fold") for index, name in enumerate(header)
+    ]
     columns = columns or [Column(style="bold", overflow="fold"), Column(overflow="fold")]
     table = Table(*columns, box=None, show_header=bool(header), pad_edge=False)
     for row in rows:

@@ -1,1 +1,1 @@
-"""Looking at how the core performs."""
+"""Recording, comparing and timing what a model computes."""

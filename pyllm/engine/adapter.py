@@ -1,4 +1,4 @@
-"""LoRA adapters as callers hold them and choose among them."""
+"""Adapters as callers hold them and choose among them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LARGEST_SCALE = 1e38
 
 
 class Adapter:
-    """A LoRA adapter for one model. Get one from `Model.load_lora`, and give it as `lora=`."""
+    """A change to one model. Get one from `Model.load_lora` or `Model.load_control_vector`, and give it as `lora=`."""
 
     def __init__(self, factors: Factors, scale: float, path: Path) -> None:
         self._factors: Factors | None = factors

@@ -24,7 +24,7 @@ _ROUNDING = 0.3
 def load_factors(path: Path, network: Network, settings: ContextSettings, backend_name: str) -> Factors:
     backend = Backend(backend_name, threads=1)  # What it packs is freed with it, so it is the adapter's alone.
     holds = functools.partial(_holds, network, backend)
-    sites = network.sites(settings)
+    sites = network.adaptable(settings).sites
     shapes = {site: matrix.shape for site, matrix in sites.items()}
     base = BaseModel(network.architecture.table, _complete_keys(network.config), shapes, holds)
     return Factors(path.name, read_adapter(path, base), sites, backend)

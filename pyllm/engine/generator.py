@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -65,7 +66,10 @@ class Generator:
         n_ctx: int,
         make_runner: Callable[[], Runner],
         batching: Batching,
+        *,
+        is_observed: bool = False,
     ) -> None:
+        self._is_observed = is_observed
         metadata = network.checkpoint.metadata
         end_id = metadata.integer("tokenizer.ggml.eos_token_id", None)
         self._end_ids = tokenizer.end_ids if tokenizer else frozenset([] if end_id is None else [end_id])
@@ -79,7 +83,7 @@ class Generator:
         self._runner: Runner | None = None
         self._loop: StepLoop | None = None
         self._driver: Driver | None = None
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
 
     def complete(self, prompts: Sequence[object], shape: Shape, options: Mapping[str, Any]) -> Job:
         """Bad arguments raise at once. The work starts when the job is read."""
@@ -125,6 +129,7 @@ class Generator:
             return self._driver
 
     def close(self) -> None:
+        self._recover_from_fork()
         with self._lock:
             if self._loop is not None:
                 self._loop.close()
@@ -146,6 +151,8 @@ class Generator:
         # What starts from embeddings or from an encoder's input is shared only by the completions of that prompt.
         is_private = [bool(self._decoder_start or opening.prompt.extras) for opening in openings]
         scopes = [((next(_private_scopes), 0.0),) if private else shared for private in is_private]
+        if self._is_observed and settings.draft:
+            raise ArgumentError("on_eval would see guesses that are thrown away, so it cannot go with a draft")
         parser = next((each for each in settings.constraints if each.has_value), None)
 
         def make_request(job: Job, index: int) -> Request:
@@ -160,7 +167,8 @@ class Generator:
                 prompt,
                 settings,
                 source=source,
-                scope=scopes[index // shape.n],
+                # A callback sees every token of each request, and may change them in different ways.
+                scope=((next(_private_scopes), 0.0),) if self._is_observed else scopes[index // shape.n],
                 n_ctx=self._n_ctx,
                 end_ids=self._end_ids,
                 pipeline=chain._bind(self._sizes[0], self._tokenizer, starts_text=is_start),
@@ -188,7 +196,15 @@ class Generator:
             )
         return prompt
 
+    def _recover_from_fork(self) -> None:
+        """A child lacks the parent's other threads, so it leaves behind their requests and whatever they held."""
+        if self._process != os.getpid():
+            self._lock, self._process, self._driver = threading.Lock(), os.getpid(), None
+            if self._loop and not self._loop.is_idle:
+                self._runner = self._loop = None
+
     def _open(self) -> tuple[Runner, StepLoop]:
+        self._recover_from_fork()
         with self._lock:
             if self._make_runner is None:
                 raise StateError("the model is closed")

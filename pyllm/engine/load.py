@@ -33,6 +33,7 @@ def load(
     n_gpu_layers: int | None = None,
     tensor_split: Sequence[float] | None = None,
     tensor_devices: TensorDevices | None = None,
+    instruction_set: str | None = None,
     mmap: bool = True,
     repack: bool | None = None,
     check_tensors: bool = False,
@@ -53,6 +54,7 @@ def load(
         n_gpu_layers: How many of the last layers go to GPUs. The output counts as one, and -1 means all.
         tensor_split: Each GPU's proportion of those layers. By default, that of its free memory.
         tensor_devices: Devices by shell-style patterns of tensor names, such as `{"*_exps.*": "cpu"}`.
+        instruction_set: The CPU kernels, such as "avx2", or "reference". By default, the best.
         mmap: False reads the weights into memory, so that the file is not needed afterwards.
         repack: False multiplies with weights where they lie in the file: slower, with the same results, and the system
             can page them out. By default that happens only if they would take most of the memory.
@@ -72,7 +74,7 @@ def load(
     batching = Batching.parse(parallel, prefix_cache_bytes)
     defaults = given({"threads": threads, "n_ctx": n_ctx, **options})
     # These fail before any download.
-    backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads)
+    backend = default_backend(ContextSettings.parse(defaults, trained_length=1).threads, instruction_set)
     gpus = find_gpus(request)
 
     checkpoint = open_checkpoint(source, mmap=mmap, overrides=overrides)

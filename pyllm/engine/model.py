@@ -8,30 +8,32 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm import arguments, formats
+from pyllm import formats
 from pyllm._graph import Backend
-from pyllm.arguments import TokenIds, TokensOrEmbeddings
+from pyllm.arguments import TokenIds
 from pyllm.engine.adapter import Adapter, Lora, checked_scale, parse_mix, scales_of
 from pyllm.engine.adapter_loader import load_factors
 from pyllm.engine.calls import Call, Calls, Prompt
 from pyllm.engine.cleanup import clear_frames
+from pyllm.engine.collector import Collector
 from pyllm.engine.context import Context
 from pyllm.engine.draft_model import DraftModel
 from pyllm.engine.drafts import NGRAMS
 from pyllm.engine.embedder import Embedder, Texts
 from pyllm.engine.generator import Generator, Shape
 from pyllm.engine.network import Network
-from pyllm.engine.observer import Activation, EvalCallback, Observer
+from pyllm.engine.observer import Observer, OnEval, Patterns, checked_patterns
 from pyllm.engine.options import Batching, ContextOptions, ContextSettings, given
 from pyllm.engine.placement import Placement, describe_placement
 from pyllm.engine.runner import Runner
 from pyllm.engine.scorer import Scorer
+from pyllm.engine.steering import Directions, load_directions
 from pyllm.engine.unmasking import Unmasker
 from pyllm.errors import ArgumentError, OutOfMemoryError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
@@ -60,9 +62,10 @@ class Model(Calls):
         self._placement_reason = reason
         self._options = options
         self._settings = settings = ContextSettings.parse(options, network.config.context_length)
-        kind = Unmasker if network.architecture.unmasks else Generator
         make_runner = functools.partial(Runner.of, network, backend_name, settings)
-        self._generator = kind(network, tokenizer, settings.n_ctx, make_runner, batching)
+        self._batching = batching
+        self._generator = self._make_generator(network, None)
+        self._observed_generators: weakref.WeakSet[Generator] = weakref.WeakSet()
         self._as_draft = DraftModel(network, tokenizer, settings)
         self._scorer = Scorer(network, settings.n_ctx, make_runner)
         self._embedder = Embedder(network, tokenizer, backend_name, options)
@@ -169,62 +172,66 @@ class Model(Calls):
         except OutOfMemoryError as error:
             clear_frames(error)
             raise
-        with self._lock:
-            self._open_network()
-            self._adapters.add(adapter)
-        return adapter
+        return self._own(adapter)
+
+    def load_control_vector(
+        self, source: Directions, scale: float = 1.0, *, layers: Container[int] | None = None
+    ) -> Adapter:
+        """An adapter that adds a direction to the residual stream after some blocks. Give it as `lora=`.
+
+        `source` is a GGUF file, or `{block's number: array}`. With `layers`, only those blocks' directions are used.
+        """
+        scale = checked_scale(scale)
+        factors, origin = load_directions(source, layers, self._open_network(), self._settings)
+        return self._own(Adapter(factors, scale, origin))
 
     def context(
         self,
         *,
         lora: Lora = None,
-        on_eval: EvalCallback | None = None,
-        eval_names: str | Sequence[str] = "*",
+        on_eval: OnEval | None = None,
+        eval_names: Patterns | None = None,
         **options: Unpack[ContextOptions],
     ) -> Context:
         """A new context, for direct work with sequences and logits.
 
-        `on_eval` gets an `Activation` for each tensor whose name matches `eval_names`, and may return new values.
+        `on_eval` gets an `Activation` for each tensor whose name matches `eval_names`, and may return new values. It
+        can also be a function in C, as docs/c.md describes.
         """
         self._require_own(lora)
-        if arguments.function("on_eval", on_eval) is None and eval_names != "*":
-            raise ArgumentError("eval_names would have no effect without on_eval")
+        observer = Observer.of(on_eval, eval_names)
         settings = ContextSettings.parse({**self._options, **given(options)}, self._config.context_length)
         with self._lock:
             network, adapters = self._open_network(), parse_mix(lora)
-            observer = None if on_eval is None else Observer(eval_names, on_eval)
             runner = Runner.of(network, self._backend_name, settings, logits=network.has_logits, observer=observer)
-            if observer:
-                observer.check(runner.names)
             self._contexts.add(context := Context(network, runner, self._tokenizer, observer, adapters))
         if options.get("n_ctx") is not None:
             settings.warn_beyond(self._config.context_length)
         return context
 
-    def trace(
-        self, ids: TokensOrEmbeddings, names: str | Sequence[str] = "*", *, lora: Lora = None
-    ) -> dict[str, NDArray[np.float32]]:
-        """Run token ids from an empty context, and return the tensors whose names match shell-style patterns.
+    def trace(self, ids: Prompt, names: Patterns = "*", *, lora: Lora = None) -> dict[str, NDArray[Any]]:
+        """Run a text or token ids from an empty context, and return the tensors whose names match shell patterns.
 
         In a model with an encoder, the ids go to that, and the decoder takes its first step.
         """
-        parts: dict[str, list[NDArray[np.float32]]] = {}
+        collector = Collector()
+        self._observe(ids, collector.add, checked_patterns(names), lora)
+        return collector.joined()
 
-        def keep(activation: Activation) -> None:
-            parts.setdefault(activation.name, []).append(activation.values)
+    def hidden_states(self, ids: Prompt, *, lora: Lora = None) -> NDArray[np.float32]:
+        """[blocks + 1, tokens, width]: the residual stream before the first block, and after each.
 
-        with self.context(lora=lora, on_eval=keep, eval_names=names) as context:
-            if isinstance(architecture := self._network and self._network.architecture, EncoderDecoder):
-                context.encode(ids)
-                ids = [architecture.start_token]
-            context._append({0: ids}, "all")
-        return {name: np.concatenate(values) for name, values in parts.items()}
+        The last has not been through the final norm. In a model with an encoder, they are the encoder's.
+        """
+        stack = "enc." if "enc.output_norm.weight" in self._checkpoint.tensors else ""
+        return np.stack(list(self.trace(ids, [f"{stack}blk.0.in", f"{stack}blk.*.out"], lora=lora).values()))
 
     def close(self) -> None:
         """Close its contexts and adapters, and free its weights once running calls end. Closing twice is harmless."""
         with self._lock:
             self._network = None
-        self._generator.close()
+        for generator in [self._generator, *self._observed_generators]:
+            generator.close()
         self._as_draft.close()
         self._scorer.close()
         self._embedder.close()
@@ -250,12 +257,43 @@ class Model(Calls):
     def _prepare_completion(self, prompt: Any, shape: Shape, options: Mapping[str, Any]) -> Call:
         options, is_list = self._checked("generate", options), _is_list_of(prompt, str | Sequence | np.ndarray)
         encoded = [self._encode(each) if isinstance(each, str) else each for each in (prompt if is_list else [prompt])]
-        return Call(self._generator.complete(encoded, shape, options), self._generator, is_list)
+        generator = self._generator_for(options)
+        return Call(generator.complete(encoded, shape, options), generator, is_list)
 
     def _prepare_reply(self, messages: Any, shape: Shape, options: Mapping[str, Any]) -> Call:
         options, is_list = self._checked("chat", options), _is_list_of(messages, list | tuple)
-        job = self._generator.reply(self.tokenizer, messages if is_list else [messages], shape, options)
-        return Call(job, self._generator, is_list)
+        generator = self._generator_for(options)
+        job = generator.reply(self.tokenizer, messages if is_list else [messages], shape, options)
+        return Call(job, generator, is_list)
+
+    def _generator_for(self, options: Mapping[str, Any]) -> Generator:
+        """A call with a callback gets steps and a cache of its own, so that it sees and changes nobody else's."""
+        if (observer := Observer.of(options.get("on_eval"), options.get("eval_names"))) is None:
+            return self._generator
+        with self._lock:
+            self._observed_generators.add(generator := self._make_generator(self._open_network(), observer))
+        return generator
+
+    def _make_generator(self, network: Network, observer: Observer | None) -> Generator:
+        kind = Unmasker if network.architecture.unmasks else Generator
+        make_runner = functools.partial(Runner.of, network, self._backend_name, self._settings, observer=observer)
+        batching = self._batching._replace(prefix_bytes=0) if observer else self._batching
+        return kind(network, self._tokenizer, self.n_ctx, make_runner, batching, is_observed=observer is not None)
+
+    def _observe(self, prompt: Prompt, on_eval: OnEval, names: Patterns, lora: Lora = None) -> None:
+        """Runs a prompt from an empty context, with every row wanted."""
+        ids = self._encode(prompt) if isinstance(prompt, str) else prompt
+        with self.context(lora=lora, on_eval=on_eval, eval_names=names) as context:
+            if isinstance(architecture := self._open_network().architecture, EncoderDecoder):
+                context.encode(ids)
+                ids = [architecture.start_token]
+            context._append({0: ids}, "all")
+
+    def _own(self, adapter: Adapter) -> Adapter:
+        with self._lock:
+            self._open_network()
+            self._adapters.add(adapter)
+        return adapter
 
     def _checked(self, call: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Sees to the options that name adapters and other models."""
@@ -288,7 +326,7 @@ class Model(Calls):
         # Some tokenizers would turn no text into a lone BOS, and others into nothing. It is an error for all alike.
         if not prompt:
             return []
-        if self._has_encoder:  # It expects the closing token too.
+        if self._has_encoder or not self._generates:  # An encoder expects the closing token too.
             return self.tokenizer.encode(prompt, add_special=True, parse_special=True)
         return encode_prompt(self.tokenizer, prompt)
 

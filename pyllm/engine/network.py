@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from pyllm import models, nn
-from pyllm._graph import CPU, TOKENS, Tensor, Weight, sample, select_outputs
+from pyllm._graph import CPU, OUTPUTS, TOKENS, Graph, Tensor, sample, select_outputs
+from pyllm.engine.blame import blaming
 from pyllm.engine.layout import Layout, Stack
 from pyllm.engine.options import ContextSettings
 from pyllm.engine.quantization import Quantization
 from pyllm.errors import ArgumentError, ModelFileError
 from pyllm.formats import Checkpoint
-from pyllm.formats.low_rank import Site
 from pyllm.nn.adapters import Adapters, Factors
 from pyllm.nn.head import Head
 
@@ -40,9 +40,8 @@ class Trace:
     """A token for each row of logits. Only a plan that samples has this tail."""
 
     @property
-    def names(self) -> list[str]:
-        """Those of all the tensors that a callback can watch."""
-        return [*(self.encoder.names if self.encoder else []), *self.batch.graph.names]
+    def graphs(self) -> list[Graph]:
+        return [*(self.encoder.graphs if self.encoder else []), self.batch.graph]
 
 
 class Network:
@@ -60,7 +59,8 @@ class Network:
         required = [pattern for pattern, is_required in patterns.items() if is_required]
         self.weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type, required)
         self.config = nn.Config(self._keys, self.weights.shape("token_embd.weight")[0])
-        self.architecture = self._family(self.config, self.weights)
+        with blaming(self._family):
+            self.architecture = self._family(self.config, self.weights)
         self.head = Head(self.config, self.weights)
         self.has_logits = self.architecture.output is not None
         self.generates = self.has_logits and self.head.pooling in (None, "none") and self.head.classifier is None
@@ -83,15 +83,16 @@ class Network:
         """Builds a new graph."""
         adapters = Adapters(entry.adapters)
         try:
-            return self._trace(settings, entry, adapters)
+            with blaming(self._family):
+                return self._trace(settings, entry, adapters)
         finally:
             # Layers that refer to each other linger, and must not keep an adapter's memory.
             adapters.members, adapters.batch = [], None
 
-    def sites(self, settings: ContextSettings) -> dict[Site, Weight]:
-        """The layers that an adapter can change, with their matrices."""
+    def adaptable(self, settings: ContextSettings) -> Adapters:
+        """Its `sites` and `blocks` are what an adapter can change."""
         self._trace(settings, Entry(self.has_logits), adapters := Adapters())
-        return adapters.sites
+        return adapters
 
     def ropes(self, settings: ContextSettings) -> list[nn.Rope]:
         return self._build(settings, self.weights, inexact=False)[1].ropes
@@ -109,6 +110,10 @@ class Network:
         if not entry.logits:
             return Trace(batch, hidden)
         logits = architecture.logits(hidden).named("logits")
+        if logits.shape != (OUTPUTS, self.config.vocabulary_size):
+            raise ArgumentError(
+                f"the logits must be [outputs, {self.config.vocabulary_size}], not {list(logits.shape)}"
+            )
         return Trace(batch, logits, encoder, sample(logits))
 
     def _build(
@@ -134,5 +139,7 @@ class Network:
         return x * (1 - batch.input("has_embedding", 1)) + batch.input("embeddings", self.input_width)
 
 
-def _wanted(hidden: Tensor) -> Tensor:
+def _wanted(hidden: object) -> Tensor:
+    if not isinstance(hidden, Tensor) or len(hidden.shape) != 2 or hidden.shape[0] not in (TOKENS, OUTPUTS):
+        raise ArgumentError(f"forward must return a tensor of [tokens, width], not {hidden!r}")
     return select_outputs(hidden) if hidden.shape[0] == TOKENS else hidden

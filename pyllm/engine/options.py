@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
 from pyllm import arguments
-from pyllm._graph import Backend, default_threads, memory_bytes
+from pyllm._graph import Backend, default_threads, instruction_sets, memory_bytes
 from pyllm.errors import ArgumentError, ModelWarning
 from pyllm.formats import TensorType
 
@@ -140,6 +140,8 @@ def _rope_value(name: str, value: object) -> str | float:
     return arguments.number(name, value, 0, 1) if name == "yarn_ext_factor" else arguments.number(name, value, 1e-6)
 
 
-def default_backend(threads: int) -> Backend:
-    """The best instruction set, unless the variable PYLLM_ISA names another, or "reference"."""
-    return Backend(os.environ.get("PYLLM_ISA", "").lower() or None, threads)
+def default_backend(threads: int, name: object = None) -> Backend:
+    """The best instruction set, unless `name` or else the variable PYLLM_ISA gives another, or "reference"."""
+    if name is None:
+        return Backend(os.environ.get("PYLLM_ISA", "").lower() or None, threads)
+    return Backend(arguments.choice("instruction_set", name, [*instruction_sets(), "reference"]), threads)

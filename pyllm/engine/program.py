@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pyllm._graph import Backend, Tensor
 from pyllm._runtime import Plan, Sequence
 from pyllm.engine.network import Entry, Trace
-from pyllm.engine.observer import Observer
+from pyllm.engine.observer import Watch
 from pyllm.engine.work import Work, marked_rows, output_rows
 from pyllm.nn.adapters import Factors
 
@@ -30,12 +30,18 @@ def plan_size(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
+class Timing(NamedTuple):
+    """For a profile: plans time their stages, and `on_step` gets each with its batch once that has run."""
+
+    fuse: bool
+    on_step: Callable[[Plan, list[Work]], None]
+
+
 class Program:
     """One graph and its plans, which are made again if a batch that cannot be cut is too large for them."""
 
-    def __init__(self, trace: Trace, backend: Backend, size: int, observer: Observer | None) -> None:
-        self._trace, self._backend, self._observer, self._size = trace, backend, observer, size
-        self._observed = observer.choose(trace.batch.graph.names) if observer else {}
+    def __init__(self, trace: Trace, backend: Backend, size: int, watch: Watch, timing: Timing | None) -> None:
+        self._trace, self._backend, self._size, self._watch, self._timing = trace, backend, size, watch, timing
         self._blank_rows = {name: np.zeros(x.shape[1:], x.dtype) for name, x in trace.batch.inputs.items()}
         del self._blank_rows["tokens"]
         self.plan = self._make_plan(trace.output, size)
@@ -56,12 +62,14 @@ class Program:
             self.plan, self._size = self._make_plan(self._trace.output, size), size
         inputs = [batch[0].tokens if len(batch) == 1 else np.concatenate([work.tokens for work in batch])]
         inputs += [np.concatenate([self._extra(work, name) for work in batch]) for name in self._blank_rows]
-        on_eval = self._observer.watch(self._observed, batch, numbers) if self._observer and numbers else None
+        on_eval, labels = (self._watch.show, [numbers[work.sequence] for work in batch]) if numbers else (None, None)
         plan, outputs = self._for_sampling(len(rows)) if results is None else (self.plan, results)
         samplings = [sampling for work in batch for sampling in work.samplings]
         sequences = [work.sequence for work in batch]
         may_lag, marks = more_follows and not rows, marked_rows(batch)
-        plan.run(sequences, counts, inputs, rows, on_eval, [outputs[: len(rows)]], samplings, may_lag, marks)
+        plan.run(sequences, counts, inputs, rows, on_eval, [outputs[: len(rows)]], samplings, may_lag, marks, labels)
+        if self._timing:
+            self._timing.on_step(plan, batch)
         return len(rows)
 
     def _for_sampling(self, rows: int) -> tuple[Plan, NDArray[Any]]:
@@ -73,8 +81,18 @@ class Program:
         return self._sampling_plan, self._tokens
 
     def _make_plan(self, output: Tensor, size: int, most_outputs: int = 0) -> Plan:
-        observed = list(self._observed.values())
-        return Plan(self._trace.batch.graph, self._backend, [output], size, observed, max_outputs=most_outputs)
+        return Plan(
+            self._trace.batch.graph,
+            self._backend,
+            [output],
+            size,
+            self._watch.observed,
+            fuse=self._timing is None or self._timing.fuse,
+            max_outputs=most_outputs,
+            weighed=self._watch.weighed,
+            native=self._watch.native,
+            timed=self._timing is not None,
+        )
 
     def _extra(self, work: Work, name: str) -> NDArray[Any]:
         if name in work.extras:

@@ -44,6 +44,7 @@ class Request:
         self.tokens: list[int] = prompt.tokens.tolist()
         """The prompt, then what was generated."""
         self.prompt, self.settings, self.pipeline, self.job = prompt, settings, pipeline, transcript.job
+        self.index = transcript.index
         self.source = source
         """What an encoder reads. The prompt is then the decoder's start token."""
         self.scope = scope

@@ -13,9 +13,9 @@ from pyllm._graph import Backend
 from pyllm._runtime import Cache, Sequence
 from pyllm.engine.cleanup import clear_frames
 from pyllm.engine.network import Entry, Network, Trace
-from pyllm.engine.observer import Observer
+from pyllm.engine.observer import Observer, Watch
 from pyllm.engine.options import ContextSettings
-from pyllm.engine.program import Program, Variants, sampled_rows
+from pyllm.engine.program import Program, Timing, Variants, sampled_rows
 from pyllm.engine.work import Work, batches
 from pyllm.errors import OutOfMemoryError
 
@@ -35,25 +35,27 @@ class Runner:
         observer: Observer | None = None,
         inexact: bool = False,
         device_count: int = 1,
+        timing: Timing | None = None,
     ) -> None:
         self.settings = settings
         self.device_count = device_count
         """How many steps of one call can be under way at once."""
-        self._trace, self._entry, self.backend, self._observer = trace, entry, backend, observer
+        self._trace, self._entry, self.backend, self.observer, self._timing = trace, entry, backend, observer, timing
         first = trace(entry)
-        self.names = first.names
+        self.graphs = first.graphs
         self.output_width: int = first.output.shape[-1]
         self.sampled_rows = sampled_rows(self.output_width)
         self.graph = first.batch.graph
         self.block = self.graph.block
         self.is_exact = not inexact
         self.cache = Cache(self.graph, settings.kv_type.codes, settings.cache_bytes, backend)
-        self._plain = Program(first, backend, settings.batch_size, observer)
+        self._plain = self._program_of(first)
         self._inexact = self._make_program(dataclasses.replace(entry, inexact=True)) if inexact else None
         self._variants = Variants()
         self.encoder: Runner | None = None
         if first.encoder:
-            self.encoder = Runner(trace, dataclasses.replace(entry, logits=False), backend, settings, observer)
+            encoding = dataclasses.replace(entry, logits=False)
+            self.encoder = Runner(trace, encoding, backend, settings, observer, timing=timing)
 
     @staticmethod
     def of(
@@ -63,17 +65,28 @@ class Runner:
         *,
         logits: bool = True,
         observer: Observer | None = None,
+        timing: Timing | None = None,
     ) -> Runner:
         """A runner with threads of its own, whose outputs are logits or else the last hidden states."""
         inexact = network.uses_inexact_path and observer is None  # A callback must find the same tensors in every step.
         trace, count = functools.partial(network.trace, settings), len(network.layout.devices)
         try:
-            return Runner(
-                trace, Entry(logits), Backend(backend_name, settings.threads), settings, observer, inexact, count
+            runner = Runner(
+                trace,
+                Entry(logits),
+                Backend(backend_name, settings.threads),
+                settings,
+                observer,
+                inexact,
+                count,
+                timing,
             )
         except OutOfMemoryError as error:
             clear_frames(error)
             raise
+        if observer:
+            observer.check(runner.graphs)
+        return runner
 
     def run(self, works: list[Work], numbers: Mapping[Sequence, int] | None = None) -> NDArray[np.float32]:
         """Returns the wanted outputs, end to end. If anything goes wrong, every sequence is as it was.
@@ -161,7 +174,11 @@ class Runner:
         return self._plain
 
     def _make_program(self, entry: Entry) -> Program:
-        return Program(self._trace(entry), self.backend, self.settings.batch_size, self._observer)
+        return self._program_of(self._trace(entry))
+
+    def _program_of(self, trace: Trace) -> Program:
+        watch = self.observer.watch(trace.batch.graph) if self.observer else Watch()
+        return Program(trace, self.backend, self.settings.batch_size, watch, self._timing)
 
 
 def favors_inexact_path(sizes: list[tuple[int, int]]) -> bool:

@@ -20,6 +20,7 @@ from pyllm.text.replies.tools import ToolSource
 
 if TYPE_CHECKING:
     from pyllm.engine.model import Model
+    from pyllm.engine.observer import OnEval, Patterns
     from pyllm.text.grammar import Constraint
 
 _DRAFT_TOKENS = 16
@@ -62,6 +63,8 @@ class GenerateOptions(SamplingOptions, ConstraintOptions, UnmaskOptions, total=F
     draft: Literal["ngram"] | Model | None
     draft_tokens: int | None
     progress: bool | None
+    on_eval: OnEval | None
+    eval_names: Patterns | None
 
 
 class ReplyOptions(TypedDict, total=False):

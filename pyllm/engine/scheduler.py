@@ -38,6 +38,10 @@ class Scheduler:
         self._is_frugal = False
         self._most_tokens: int | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs and all(request.is_over for request in (*self._waiting, *self._seats))
+
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
 
@@ -51,7 +55,7 @@ class Scheduler:
             self._begin_sequences()
             works = self._fill_batch()
             started = time.perf_counter()
-            self._runner.sample(list(works.values()))
+            self._sample(works)
         except (ContextFullError, OutOfMemoryError) as error:
             self._make_room(error, list(works.values()))
             if isinstance(error, OutOfMemoryError):
@@ -72,6 +76,12 @@ class Scheduler:
         self._jobs.clear()
         self._waiting.clear()
 
+    def _sample(self, works: dict[Seat, Work]) -> None:
+        if self._runner.observer:
+            self._runner.sample(list(works.values()), {seat.sequence: seat.request.index for seat in works})
+        else:
+            self._runner.sample(list(works.values()))
+
     def _retire(self) -> None:
         for request in [request for request in self._seats if request.is_over]:
             seat = self._seats.pop(request)
@@ -82,6 +92,10 @@ class Scheduler:
             self._capacity, self._is_frugal, self._most_tokens = min(self._capacity + 1, self._parallel), False, None
 
     def _admit(self) -> None:
+        while self._waiting and self._waiting[0].is_over:
+            self._waiting.popleft()
+        if not self._waiting:  # Nobody is left who lacked room.
+            self._capacity = self._parallel
         while len(self._seats) < self._capacity and (self._waiting or self._jobs):
             if not self._waiting:
                 self._call_up(self._jobs[0])
@@ -119,7 +133,7 @@ class Scheduler:
             seat.begin(Sequence(runner.cache, twin.sequence, 0))
         elif runner.encoder and (source := request.source) and (adapters := request.job.adapters) is not None:
             work = Work(Sequence(runner.encoder.cache), source.tokens, 0, source.extras, adapters)
-            seat.begin(runner.after_encoding(work))
+            seat.begin(runner.after_encoding(work, request.index))
 
     def _share(self, seat: Seat) -> None:
         """Starts from the longest beginning that is to be had, or waits for a longer one that is being read."""
@@ -156,10 +170,15 @@ class Scheduler:
 
     def _fill_batch(self) -> dict[Seat, Work]:
         seats = [seat for seat in self._seats.values() if seat.has_begun]
+        oldest = next((seat for seat in seats if not seat.is_decoding), None)
         seats.sort(key=lambda seat: seat.request.rank(seat.position))
         works, room = {}, self._room(seats)
+        # Short prompts go first, but a flood of them must not starve a longer one.
+        reserved = min(oldest.request.rank(oldest.position), room // 2) if oldest else 0
         for seat in seats:
-            if room > 0 and (work := seat.work(room, with_marks=not self._is_frugal)):
+            reserved = 0 if seat is oldest else reserved
+            own = room if seat.is_decoding else int(room - reserved)
+            if own > 0 and (work := seat.work(own, with_marks=not self._is_frugal)):
                 works[seat] = work
                 room -= len(work.tokens)
         if not self._is_frugal:

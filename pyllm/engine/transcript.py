@@ -27,7 +27,7 @@ class Transcript:
     ) -> None:
         self.prompt_logprobs: list[Logprob | None] | None = None if settings.prompt_logprobs is None else [None]
         self._logprobs: list[Logprob] | None = None if settings.logprobs is None else []
-        self.job, self._index, self._reader, self._constraint = job, index, reader, constraint
+        self.job, self.index, self._reader, self._constraint = job, index, reader, constraint
         self._tokens: list[int] = []
         self._deltas: list[Delta] = []
 
@@ -39,7 +39,7 @@ class Transcript:
         self._deltas.append(delta := self._reader.push(token) if self._reader else Delta())
         if self.job.streams:
             text, reasoning, calls = delta
-            self.job.post(Chunk(text, [token], self._index, reasoning, calls, (logprob,) if logprob else ()))
+            self.job.post(Chunk(text, [token], self.index, reasoning, calls, (logprob,) if logprob else ()))
         return self._reader is not None and self._reader.stopped
 
     def close(self, reason: FinishReason, usage: Usage) -> None:
@@ -58,7 +58,7 @@ class Transcript:
             logprobs=self._logprobs,
             prompt_logprobs=self.prompt_logprobs,
         )
-        self.job.end(self._index, Chunk(last.text, [], self._index, last.reasoning, last.tool_calls, (), completion))
+        self.job.end(self.index, Chunk(last.text, [], self.index, last.reasoning, last.tool_calls, (), completion))
 
     def fail(self, error: Error) -> None:
-        self.job.end(self._index, error)
+        self.job.end(self.index, error)

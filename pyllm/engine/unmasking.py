@@ -140,8 +140,10 @@ class Unmasker(Generator):
         n_ctx: int,
         make_runner: Callable[[], Runner],
         batching: Batching,
+        *,
+        is_observed: bool = False,
     ) -> None:
-        super().__init__(network, tokenizer, n_ctx, make_runner, batching)
+        super().__init__(network, tokenizer, n_ctx, make_runner, batching, is_observed=is_observed)
         self._mask = _mask_token(network, tokenizer)
         self._shift = int(network.checkpoint.metadata.flag("diffusion.shift_logits", False))
         self._block_key = f"{network.checkpoint.architecture}.attention.block_length"

@@ -91,7 +91,7 @@ class Block:
 
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
         x = self.attention_norm(x + self.attention(x))
-        return self.mlp_norm(x + self.mlp(x).named(self.weights.name("ffn_out"))).named(self.weights.name("out"))
+        return nn.end_block(self.weights, self.mlp_norm(x + self.mlp(x).named(self.weights.name("ffn_out"))))
 
 
 class Bert(nn.Architecture):
@@ -116,7 +116,7 @@ class Bert(nn.Architecture):
             x = x + self.segments(batch.input("segments", integer=True))
         elif self.only_segment:
             x = x + self.only_segment
-        x = self.norm(x + self.positions(batch.positions))
+        x = self.norm(x + self.positions(batch.positions)).named("blk.0.in")
         for block in self.blocks:
             x = block(x)
         return x

@@ -94,7 +94,7 @@ class LatentAttention:
     """
 
     def __init__(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope, magnitude: float) -> None:
-        self.name, self.rope = weights.name("attn_out"), rope
+        self.name, self.rope = weights.name("attn"), rope
         suffix = "_mla" if "attention.key_length_mla" in config.keys else ""
         key_size, value_size = (config.head_size(f"attention.{part}_length{suffix}") for part in ("key", "value"))
         self.heads, self.rank = config.heads[layer], config.count("attention.kv_lora_rank")
@@ -134,14 +134,15 @@ class LatentAttention:
         for step in self.query_steps:
             x = step(x)
         x = x.reshape(TOKENS, self.heads, -1)
-        memory = ops.remember(keys, value_size=self.rank)
+        memory = nn.remember(self.name, keys, value_size=self.rank)
         plain, rotated = x[..., : self.unrotated], self.rope(x[..., self.unrotated :])
         if self.expands:
             matrices = self.to_latent.matrix, self.to_value.matrix
             heads = ops.attend_expanded(ops.concat(plain, rotated, -1), memory, *matrices, scale=self.scale)
         else:
-            heads = self.to_value(ops.attend(ops.concat(self.to_latent(plain), rotated, -1), memory, scale=self.scale))
-        return self.output(heads.reshape(TOKENS, -1)).named(self.name)
+            queries = ops.concat(self.to_latent(plain), rotated, -1)
+            heads = self.to_value(nn.attend(self.name, queries, memory, scale=self.scale))
+        return self.output(heads.reshape(TOKENS, -1)).named(f"{self.name}_out")
 
 
 class DeepSeek(nn.Decoder):

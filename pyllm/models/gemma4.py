@@ -106,7 +106,7 @@ class _Attention:
         window: int,
         source: "_Attention | None",
     ) -> None:
-        self.name, self.epsilon = weights.name("attn_out"), config.rms_epsilon
+        self.name, self.epsilon = weights.name("attn"), config.rms_epsilon
         self.rope, self.window, self.source = rope, window, source
         self.size = _head_size(config, sliding=window > 0)
         queries, keys = config.heads[layer] * self.size, config.kv_heads[layer] * self.size
@@ -130,9 +130,9 @@ class _Attention:
         parts = [part.reshape(nn.TOKENS, -1, self.size) for part in self.inputs(x)]
         if not self.source:
             keys, values = self.rope(self.key_norm(parts[1])), nn.ops.rms_norm(parts[-1], self.epsilon)
-            self.memory = nn.ops.remember(keys, values, window=self.window)
-        heads = nn.ops.attend(self.rope(self.query_norm(parts[0])), (self.source or self).memory, scale=1)
-        return self.output(heads.reshape(nn.TOKENS, -1)).named(self.name)
+            self.memory = nn.remember(self.name, keys, values, window=self.window)
+        heads = nn.attend(self.name, self.rope(self.query_norm(parts[0])), (self.source or self).memory, scale=1)
+        return self.output(heads.reshape(nn.TOKENS, -1))
 
 
 def _head_size(config: nn.Config, *, sliding: bool) -> int:

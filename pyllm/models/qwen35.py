@@ -88,7 +88,7 @@ class GatedAttention:
     """Each head's query comes with a gate for its result."""
 
     def __init__(self, config: nn.Config, weights: nn.Weights, layer: int, rope: nn.Rope) -> None:
-        self.name, self.rope, self.size = weights.name("attn_out"), rope, config.key_size
+        self.name, self.rope, self.size = weights.name("attn"), rope, config.key_size
         queries, keys = config.heads[layer] * self.size, config.kv_heads[layer] * self.size
         self.inputs = nn.Projections(weights, config.width, "attn_qkv", attn_q=2 * queries, attn_k=keys, attn_v=keys)
         self.norms = [nn.RMSNorm(weights / f"attn_{part}_norm", self.size, config.rms_epsilon) for part in "qk"]
@@ -97,15 +97,15 @@ class GatedAttention:
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
         both, keys, values = (part.reshape(TOKENS, -1, self.size) for part in self.inputs(x))
         queries, keys = self.rope(self.norms[0](both[:, ::2])), self.rope(self.norms[1](keys))
-        heads = ops.attention(queries, keys, values, scale=self.size**-0.5) * ops.sigmoid(both[:, 1::2])
-        return self.output(heads.reshape(TOKENS, -1)).named(self.name)
+        heads = nn.attend(self.name, queries, nn.remember(self.name, keys, values), scale=self.size**-0.5)
+        return self.output((heads * ops.sigmoid(both[:, 1::2])).reshape(TOKENS, -1))
 
 
 class GatedDelta:
     """Linear attention whose state fades, and in which a token replaces part of what its key recalls."""
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
-        self.name, width, inner = weights.name("attn_out"), config.width, config.count("ssm.inner_size")
+        width, inner = config.width, config.count("ssm.inner_size")
         self.heads, self.size = config.count("ssm.time_step_rank"), config.count("ssm.state_size")
         self.repeats = config.quotient(self.heads, "ssm.group_count")
         self.values_start = 2 * self.heads // self.repeats * self.size
@@ -128,7 +128,7 @@ class GatedDelta:
         values = mixed[:, self.values_start :].reshape(TOKENS, self.heads, -1)
         decay = ops.exp(ops.softplus(step + self.step_bias) * self.rates)[..., None]
         heads = ops.linear_attention(both[:, 0], both[:, 1], values, decay, rate=ops.sigmoid(rate))
-        return self.output(self.norm(heads).reshape(TOKENS, -1) * ops.silu(gate)).named(self.name)
+        return self.output(self.norm(heads).reshape(TOKENS, -1) * ops.silu(gate))
 
 
 class Qwen35(nn.Decoder):

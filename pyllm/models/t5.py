@@ -102,7 +102,7 @@ class _Attention:
     """Attention with unscaled scores, over whatever it last remembered."""
 
     def __init__(self, config: nn.Config, weights: nn.Weights, name: str, bias: ops.Weight | None = None) -> None:
-        self.name, self.heads, self.bias = weights.name(f"{name}_out"), config.heads[0], bias
+        self.name, self.heads, self.bias = weights.name(name), config.heads[0], bias
         self.norm = nn.RMSNorm(weights / f"{name}_norm", config.width, config.rms_epsilon)
         self.queries = nn.Linear(weights / f"{name}_q", config.width, self.heads * config.key_size)
         self.keys = nn.Linear(weights / f"{name}_k", config.width, self.heads * config.key_size)
@@ -110,11 +110,11 @@ class _Attention:
         self.output = nn.Linear(weights / f"{name}_o", self.heads * config.value_size, config.width)
 
     def remember(self, x: nn.Tensor, block: int = 1) -> None:
-        self.memory = ops.remember(self.by_head(self.keys(x)), self.by_head(self.values(x)), block=block)
+        self.memory = nn.remember(self.name, self.by_head(self.keys(x)), self.by_head(self.values(x)), block=block)
 
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
-        heads = ops.attend(self.by_head(self.queries(x)), self.memory, scale=1, bias=self.bias)
-        return self.output(heads.reshape(nn.TOKENS, -1)).named(self.name)
+        heads = nn.attend(self.name, self.by_head(self.queries(x)), self.memory, scale=1, bias=self.bias)
+        return self.output(heads.reshape(nn.TOKENS, -1)).named(f"{self.name}_out")
 
     def by_head(self, x: nn.Tensor) -> nn.Tensor:
         return x.reshape(nn.TOKENS, self.heads, -1)
@@ -141,7 +141,7 @@ class _Block:
         x = x + self.attention(normed)
         if self.cross:
             x = x + self.cross(self.cross.norm(x))
-        return self.feed_forward(x, self.weights.name("ffn_out")).named(self.weights.name("out"))
+        return nn.end_block(self.weights, self.feed_forward(x, self.weights.name("ffn_out")))
 
 
 class _Stack:
@@ -158,6 +158,7 @@ class _Stack:
         self.norm = nn.RMSNorm(weights / "output_norm", config.width, config.rms_epsilon)
 
     def __call__(self, x: nn.Tensor) -> nn.Tensor:
+        x = x.named(self.blocks[0].weights.name("in"))
         for block in self.blocks:
             x = block(x)
         return self.norm(x)

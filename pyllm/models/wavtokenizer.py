@@ -53,7 +53,7 @@ def _convnext(config: nn.Config, weights: nn.Weights) -> nn.Layer:
     norm = nn.LayerNorm(weights / "norm", width, config.layer_norm_epsilon)
     up, down = nn.Linear(weights / "pw1", width, hidden), nn.Linear(weights / "pw2", hidden, width)
     gamma = weights.floats("gamma.weight", width)
-    return lambda x: (x + down(nn.ops.gelu_erf(up(norm(mix(x))))) * gamma).named(weights.name("out"))
+    return lambda x: nn.end_block(weights, x + down(nn.ops.gelu_erf(up(norm(mix(x))))) * gamma)
 
 
 class WavTokenizerDecoder(nn.Architecture):

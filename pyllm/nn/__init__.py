@@ -3,11 +3,11 @@
 from pyllm import _graph as ops
 from pyllm._graph import TOKENS, WHOLE_SEQUENCE, Tensor
 from pyllm.nn.architecture import Architecture, EncoderDecoder
-from pyllm.nn.attention import QKV_BIASES, Attention
+from pyllm.nn.attention import QKV_BIASES, Attention, attend, remember
 from pyllm.nn.batch import Batch
 from pyllm.nn.config import Config
 from pyllm.nn.convolution import DepthwiseConvolution
-from pyllm.nn.decoder import AnyBlock, Block, Decoder, Residual
+from pyllm.nn.decoder import AnyBlock, Block, Decoder, Residual, end_block
 from pyllm.nn.experts import Experts, Router
 from pyllm.nn.feed_forward import MLP, relu_squared
 from pyllm.nn.layers import Embedding, ExpertLinear, Linear, Projections
@@ -42,9 +42,12 @@ __all__ = [
     "Router",
     "Tensor",
     "Weights",
+    "attend",
+    "end_block",
     "ops",
     "recomputed",
     "relu_squared",
+    "remember",
     "softcap",
     "transposed_stack",
 ]

@@ -1,4 +1,4 @@
-"""LoRA within a graph: layers add the terms of some adapters, at scales that are given for each token."""
+"""LoRA and control vectors within a graph: layers add the terms of some adapters, at scales given for each token."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -27,12 +27,20 @@ class Factors:
     """One adapter's weights, in memory of their own, each on the device of the matrix that it changes."""
 
     def __init__(
-        self, name: str, changes: Mapping[Site, LowRank], sites: Mapping[Site, Weight], backend: Backend
+        self,
+        name: str,
+        changes: Mapping[Site, LowRank],
+        sites: Mapping[Site, Weight],
+        backend: Backend,
+        directions: Mapping[str, NDArray[np.float32]] | None = None,
     ) -> None:
         self.name = name
+        self.directions = dict(sorted((directions or {}).items()))
+        """What it adds to the residual stream after each of some blocks."""
         ordered = [changes[site] for site in sorted(changes)]
         self.fingerprint = fingerprint(
-            *(np.asarray(part) for each in ordered for part in (each.left, each.right, each.scale))
+            *(np.asarray(part) for each in ordered for part in (each.left, each.right, each.scale)),
+            *(np.asarray(part) for each in self.directions.items() for part in each),
         )
         self.number = next(_numbers)
         self.input = f"adapter.{self.number}"
@@ -60,6 +68,8 @@ class Adapters:
         self.batch: Batch | None = None
         self.sites: dict[Site, Weight] = {}
         """The layers that have offered themselves so far, with their matrices."""
+        self.blocks: dict[str, int] = {}
+        """Likewise the blocks, with their widths."""
 
     def after_product(
         self, name: str, matrix: Weight, x: Tensor, y: Tensor, product: Callable[[Weight, Tensor], Tensor] = matmul
@@ -75,19 +85,29 @@ class Adapters:
             y = y - matmul(term.up, gather(term.down, ids) * scales)
         return y
 
+    def after_block(self, name: str, x: Tensor) -> Tensor:
+        """The same, for the residual stream."""
+        self.blocks[name] = x.shape[-1]
+        for factors in self.members:
+            if name in factors.directions:
+                x = x - (self._scales(factors, -1, x) * factors.directions[name] + 0.0)  # -0 + 0 is +0.
+        return x
+
     def _terms(self, site: Site, matrix: Weight, like: Tensor) -> list[tuple[_Term, Tensor]]:
-        """Each with its negated scales, shaped to multiply `like`."""
-        rows, *inner = like.shape
-        if self.batch is None or rows not in (TOKENS, OUTPUTS):  # Such rows belong to no request.
+        """Each with its negated scales."""
+        if self.batch is None or like.shape[0] not in (TOKENS, OUTPUTS):  # Such rows belong to no request.
             return []
         self.sites[site] = matrix
-        terms = []
-        for factors in self.members:
-            if term := factors.terms.get(site):
-                scales = self.batch.input(factors.input, 1)
-                scales = select_outputs(scales) if rows == OUTPUTS else scales
-                terms.append((term, (scales * -term.scale).reshape(rows, *[1] * len(inner))))
-        return terms
+        terms = ((factors, factors.terms[site]) for factors in self.members if site in factors.terms)
+        return [(term, self._scales(factors, -term.scale, like)) for factors, term in terms]
+
+    def _scales(self, factors: Factors, multiplier: float, like: Tensor) -> Tensor:
+        """Shaped to multiply `like`."""
+        assert self.batch is not None
+        rows, *inner = like.shape
+        scales = self.batch.input(factors.input, 1)
+        scales = select_outputs(scales) if rows == OUTPUTS else scales
+        return (scales * multiplier).reshape(rows, *[1] * len(inner))
 
 
 def _packed(values: NDArray[np.float32], device: int, backend: Backend) -> Weight:

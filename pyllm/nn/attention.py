@@ -1,6 +1,9 @@
 """Self-attention."""
 
-from pyllm._graph import TOKENS, Tensor, Weight, attend, remember
+from typing import Any
+
+from pyllm import _graph as ops
+from pyllm._graph import TOKENS, Tensor, Weight
 from pyllm.nn.config import Config
 from pyllm.nn.layers import Linear, Projections
 from pyllm.nn.norms import Layer, RMSNorm
@@ -8,6 +11,16 @@ from pyllm.nn.weights import Weights
 
 QKV_BIASES = "*.attn_[qkv]*.bias"
 """For `Architecture.required`: those of the queries, keys and values, apart or merged."""
+
+
+def remember(name: str, keys: Tensor, values: Tensor | None = None, **options: int) -> Tensor:
+    """`ops.remember`, with the usual name for callbacks. `name` is such as "blk.0.attn"."""
+    return ops.remember(keys.named(f"{name}_keys"), values, **options)
+
+
+def attend(name: str, queries: Tensor, memory: Tensor, **options: Any) -> Tensor:
+    """`ops.attend`, likewise. Callbacks can then ask for its weights too."""
+    return ops.attend(queries.named(f"{name}_queries"), memory, **options).named(f"{name}_heads")
 
 
 class Attention:
@@ -39,7 +52,7 @@ class Attention:
         sinks: bool = False,
         bias: Weight | None = None,
     ) -> None:
-        self.name = weights.name("attn_out")
+        self.name = weights.name("attn")
         heads, kv_heads = config.heads[layer], config.kv_heads[layer]
         self.shapes = [(heads, config.key_size), (kv_heads, config.key_size), (kv_heads, config.value_size)]
         queries, keys, values = (count * size for count, size in self.shapes)
@@ -58,9 +71,11 @@ class Attention:
             queries, keys = self.norms[0](queries), self.norms[1](keys)
         if self.rope:
             queries, keys = self.rope(queries), self.rope(keys)
-        memory = remember(keys, values, window=self.window, block=self.block)
-        heads = attend(queries, memory, scale=self.scale, softcap=self.softcap, sinks=self.sinks, bias=self.bias)
-        return self.output(heads.reshape(TOKENS, -1)).named(self.name)
+        memory = remember(self.name, keys, values, window=self.window, block=self.block)
+        heads = attend(
+            self.name, queries, memory, scale=self.scale, softcap=self.softcap, sinks=self.sinks, bias=self.bias
+        )
+        return self.output(heads.reshape(TOKENS, -1)).named(f"{self.name}_out")
 
     def project(self, x: Tensor) -> list[Tensor]:
         """Queries, keys and values, as [tokens, heads, size]."""

@@ -20,6 +20,11 @@ AnyBlock: TypeAlias = Callable[[Tensor, Layer], Tensor]
 last block that function drops the rows that nobody asked for. Using it is optional."""
 
 
+def end_block(weights: Weights, x: Tensor) -> Tensor:
+    """The residual stream after the block of these weights: with any control vectors added, and named "out"."""
+    return weights.adapters.after_block(weights.prefix, x).named(weights.name("out"))
+
+
 @dataclass
 class Residual:
     """x + scale * post_norm(body(norm(x)))"""
@@ -30,9 +35,9 @@ class Residual:
     scale: float = 1
 
     def __call__(self, x: Tensor, name: str | None = None) -> Tensor:
-        """`name` is for the result of the body."""
+        """`name` is for the result of the body, unless that has used it already."""
         y = self.body(self.norm(x))
-        y = y.named(name) if name else y
+        y = y.named(name) if name and name not in y.graph else y
         y = self.post_norm(y) if self.post_norm else y
         return x + (y if self.scale == 1 else y * self.scale)
 
@@ -46,7 +51,7 @@ class Block:
     feed_forward: Residual | None = None
 
     def __call__(self, x: Tensor, narrow: Layer) -> Tensor:
-        x = narrow(self.mixer(x))
+        x = narrow(self.mixer(x, self.weights.name("attn_out")))
         return self.feed_forward(x, self.weights.name("ffn_out")) if self.feed_forward else x
 
 
@@ -65,7 +70,7 @@ class Decoder(Architecture):
     def __init__(self, config: Config, weights: Weights) -> None:
         if not (self.may_see_ahead or self.unmasks or config.keys.flag("attention.causal", True)):
             raise UnsupportedError(f"'attention.causal' is false, but {self.table.architecture} can only look back")
-        self.config = config
+        self.config, self.weights = config, weights
         self.embedding = Embedding(weights / "token_embd", config.vocabulary_size, config.width)
         self.blocks = [self.make_block(weights / f"blk.{layer}", layer) for layer in range(config.layers)]
         self.norm = self.make_norm(weights / "output_norm")
@@ -100,6 +105,8 @@ class Decoder(Architecture):
         return self.embedding(tokens)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        x = x.named("blk.0.in")
         for layer, block in enumerate(self.blocks):
-            x = block(x, select_outputs if block is self.blocks[-1] else lambda rows: rows).named(f"blk.{layer}.out")
+            x = block(x, select_outputs if layer == len(self.blocks) - 1 else lambda rows: rows)
+            x = end_block(self.weights / f"blk.{layer}", x)
         return self.norm(x)

@@ -19,7 +19,7 @@ class Router:
     def __init__(
         self, config: Config, weights: Weights, *, normalize: bool = True, sigmoid: bool = False, group_terms: int = 2
     ) -> None:
-        experts = config.count("expert_count")
+        self.name, experts = weights.name("ffn"), config.count("expert_count")
         self.bias = weights.optional("exp_probs_b.bias", experts)
         gating = config.count("expert_gating_func", 0, least=0, most=_SIGMOID)
         self.sigmoid = gating == _SIGMOID if gating else sigmoid
@@ -46,7 +46,8 @@ class Router:
             groups_used=self.groups_used,
             group_terms=self.group_terms,
         )
-        return choices, shares if self.scale == 1 else shares * self.scale
+        shares = shares if self.scale == 1 else shares * self.scale
+        return choices.named(f"{self.name}_choices"), shares.named(f"{self.name}_shares")
 
 
 class Experts:

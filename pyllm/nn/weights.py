@@ -154,6 +154,7 @@ class Weights:
             self.claims.pop(name, None)
             if not is_shared:
                 self.claims[name] = Claim(claim.stored, claim.type, Weight(claim.type.code, claim.weight.shape), True)
+                self.claims[name].weight.name(source)
         for name in devices.keys() & self.claims.keys():
             self.claims[name].weight.place(devices[name])
 
@@ -162,6 +163,7 @@ class Weights:
         if name not in self.claims:
             chosen = choose_type(stored)
             self.claims[name] = Claim(stored, chosen, Weight(chosen.code, shape))
+            self.claims[name].weight.name(name)
         return self.claims[name]
 
 

@@ -77,7 +77,6 @@ class Program:
         results = function(*operands)
         self.has_one_output = isinstance(results, ops.Tensor)
         self.outputs = [results] if self.has_one_output else list(results)
-        observed = [self.graph.names[label] for label in observed]
         self.plan = Plan(self.graph, backend, self.outputs, max_tokens or len(self.inputs[0]), observed, fuse)
         self.cache = Cache(self.graph, cache_type, cache_bytes, backend)
 

@@ -182,7 +182,8 @@ GRAPH_ERRORS = [
     ("plan: a weight .* has no data", lambda given: plan(given, given.x + Weight(Type.F32, [6]))),
     ("plan: a tensor belongs to another graph", lambda given: plan(given, Graph().input((TOKENS,)))),
     ("plan: a batch holds from 1", lambda given: plan(given, given.x, max_tokens=0)),
-    ("plan: nothing computes this input", lambda given: plan(given, given.x, observed=[given.x])),
+    ("plan: no tensor is named 'x'", lambda given: plan(given, given.x, observed=["x"])),
+    ("name: 'a/b' is empty or has a slash", lambda given: given.x.named("a/b")),
     ("threads must be from 1", lambda given: Backend(None, -1)),
     ("the data is not whole rows", lambda given: get_backend(None).convert(np.zeros(7, np.uint8), 0, 0, 2)),
 ]

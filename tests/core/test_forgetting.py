@@ -66,7 +66,7 @@ def page_bytes():
     return make_program(attention()).cache.bytes_for(1)
 
 
-def cancel(index, values):
+def cancel(index, values, _):
     raise KeyboardInterrupt
 
 
@@ -244,7 +244,7 @@ def test_a_sequence_in_a_step_cannot_be_forked_swapped_or_attached():
         ("cannot swap sequences of different caches", lambda: other.swap(make_program(*HYBRID).new_sequence())),
     ]:
         with pytest.raises(ArgumentError, match=message):
-            program.append(sequence, 0, 5, on_eval=lambda index, values, action=action: action())
+            program.append(sequence, 0, 5, on_eval=lambda index, values, _, action=action: action())
     assert (len(sequence), len(other)) == (0, 3)
 
 

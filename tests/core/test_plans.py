@@ -26,7 +26,9 @@ def test_random_graphs_give_the_same_bits_fused_unfused_and_observed(seed):
     # An output has a buffer of its own, so this plan shows what sharing memory must not change.
     labels, seen = list(unfused.graph.names), {}
     exposed = evaluate(name, lambda x: [*function(x), *x.graph.names.values()], x, **batch)
-    observed = Program(name, function, x, observed=labels).run(**batch, on_eval=seen.__setitem__)
+    observed = Program(name, function, x, observed=labels).run(
+        **batch, on_eval=lambda index, values, _: seen.update({index: values})
+    )
     assert_same_bits(observed, expected)
     assert_same_bits([*expected, *(seen[index] for index in range(len(labels)))], exposed)
 
@@ -78,13 +80,13 @@ def test_a_replacement_flows_on_and_an_edit_in_place_does_not(name):
         return doubled + 1, doubled, x.named("input") - x
 
     program = Program(name, function, X, observed=["input", "doubled"])
-    actual = program.run(on_eval=lambda index, values: values * (3, 4)[index])
+    actual = program.run(on_eval=lambda index, values, _: values * (3, 4)[index])
     assert_same_bits(actual, [X * 8 + 1, X * 8, X * 3 - X])
-    assert_same_bits(program.run(on_eval=lambda index, values: values.fill(0)), [X * 2 + 1, X * 2, X - X])
+    assert_same_bits(program.run(on_eval=lambda index, values, _: values.fill(0)), [X * 2 + 1, X * 2, X - X])
 
 
 def raising(error):
-    def callback(index, values):
+    def callback(index, values, _):
         raise error
 
     return callback
@@ -96,9 +98,9 @@ def raising(error):
     [
         (raising(KeyError("mine")), KeyError),
         (raising(KeyboardInterrupt()), KeyboardInterrupt),
-        (lambda index, values: values[1:], ArgumentError),
-        (lambda index, values: values.astype(np.float64), ArgumentError),
-        (lambda index, values: 1.0, ArgumentError),
+        (lambda index, values, _: values[1:], ArgumentError),
+        (lambda index, values, _: values.astype(np.float64), ArgumentError),
+        (lambda index, values, _: 1.0, ArgumentError),
     ],
 )
 def test_a_failing_callback_undoes_the_step(name, callback, error):
@@ -115,7 +117,7 @@ def test_a_failing_callback_undoes_the_step(name, callback, error):
 def test_a_callback_cannot_run_its_own_plan():
     program = Program("reference", layers(1), X, observed=["attended.0"])
     with pytest.raises(StateError, match="already running"):
-        program.run(on_eval=lambda index, values: program.run())
+        program.run(on_eval=lambda index, values, _: program.run())
 
 
 def test_a_callback_cannot_rewind_a_sequence_of_its_step():
@@ -123,7 +125,7 @@ def test_a_callback_cannot_rewind_a_sequence_of_its_step():
     sequence = program.new_sequence()
     program.append(sequence, 0, 10)
     with pytest.raises(Error):
-        program.append(sequence, 10, 70, on_eval=lambda index, values: sequence.rewind(0))
+        program.append(sequence, 10, 70, on_eval=lambda index, values, _: sequence.rewind(0))
     assert len(sequence) == 10
 
 

@@ -300,3 +300,18 @@ def test_drafts_and_shared_prompts(test_data, load, kind):
     expected = model.generate(IDS[:20], **options).logprobs
     for result in model.generate([IDS[:20]] * 2, draft="ngram", **options):
         assert (result.logprobs, result.usage.cached_tokens) == (expected, 19) and result.usage.accepted_tokens > 0
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_tracing_and_steering_agree_with_the_cpu(tmp_path, kv_type):
+    path = write_gguf(tmp_path / "model.gguf", **MODELS["experts"][0])
+
+    def trace(device):
+        model = pyllm.load(path, device=device, threads=1, kv_type=kv_type, batch_size=40)
+        vector = model.load_control_vector({0: np.linspace(-1, 1, 32)})
+        return model.trace(IDS, ["blk.*.attn_weights", "blk.0.ffn_choices", "blk.0.out"], lora=vector)
+
+    expected = trace("cpu")
+    for name, values in trace(NAMES[0]).items():
+        np.testing.assert_allclose(values, expected.pop(name), atol=5e-3, err_msg=name)
+    assert not expected

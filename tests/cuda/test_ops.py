@@ -101,7 +101,7 @@ class Spread:
         self.backend, self.graph, self.devices = ops.Backend(None, 1), ops.Graph(), itertools.cycle(devices)
         self.graph.continue_on(devices[0])
         outputs = function(self.weight)(self.graph.input((ops.TOKENS, WIDTH)))
-        named = list(self.graph.names.values()) if observed else []
+        named = [name for name in self.graph.names if name in self.graph] if observed else []
         self.plan = Plan(self.graph, self.backend, outputs, tokens, named, fuse)
         self.cache = Cache(self.graph, Type.F32, 1 << 30, self.backend)
 
@@ -121,7 +121,7 @@ def test_random_graphs_give_the_same_bits_on_any_gpus_fused_or_observed(seed):
     spread.run(np.full_like(x, np.nan))
     for _ in range(2):  # captured, and replayed
         assert_same_bits(spread.run(x), expected)
-    assert_same_bits(Spread(GPUS, function, 9, observed=True).run(x, on_eval=lambda index, values: values), expected)
+    assert_same_bits(Spread(GPUS, function, 9, observed=True).run(x, on_eval=lambda index, values, _: values), expected)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -149,7 +149,7 @@ def test_ops_follow_their_weights_and_a_callback_changes_what_a_gpu_reads():
     spread, x = Spread([ops.CPU, GPUS[0], GPUS[-1]], layers, 9, observed=True), normal(RANDOM, 9, WIDTH)
     assert [device for _, device, _ in spread.graph.operations] == np.repeat([ops.CPU, GPUS[0], GPUS[-1]], 3).tolist()
     assert spread.plan.split_count == 1 + len({GPUS[0], GPUS[-1]})
-    (actual,) = spread.run(x, on_eval=lambda index, values: x if index == 1 else None)
+    (actual,) = spread.run(x, on_eval=lambda index, values, _: x if index == 1 else None)
     assert_within(actual, x + np.maximum(x @ matrix.values.T.astype(float), 0), product_bound(matrix.values, x))
 
 

@@ -46,11 +46,12 @@ def run(*command):
     return done.stdout + done.stderr
 
 
-def perplexity(path, text):
+def perplexity(path, text, vector=None, chunks=CHUNKS):
     """As llama-perplexity has it: each chunk starts from nothing, and only its second half is scored."""
     losses, first = [], LENGTH // 2
-    with pyllm.load(path) as model, model.context() as context:
-        for chunk in np.reshape(model.tokenizer.encode(text)[: CHUNKS * LENGTH], (CHUNKS, LENGTH)):
+    with pyllm.load(path) as model:
+        context = model.context(lora=vector and model.load_control_vector(vector))
+        for chunk in np.reshape(model.tokenizer.encode(text)[: chunks * LENGTH], (chunks, LENGTH)):
             context.rewind()
             context.decode(chunk[:first], logits="none")
             logits = context.decode(chunk[first:-1], logits="all")
@@ -70,3 +71,13 @@ def test_perplexity_is_within_a_percent_of_llama_cpp(f16_file, llama_tool, test_
     ours = perplexity(path, text_file.read_text(encoding="utf-8"))
     print(f"{kind}: {ours:.3f} against {expected:.3f}")
     assert ours == pytest.approx(expected, rel=0.01)
+
+
+def test_a_control_vector_means_what_it_does_in_llama_cpp(f16_file, llama_tool, test_data):
+    direction, text_file = np.random.default_rng(0).normal(0, 1.5, 576).astype(np.float32), test_data / "text/eval.txt"
+    vector = write_file(f16_file.with_stem("vector"), "controlvector", {}, {"direction.3": direction})
+    options = ["-c", LENGTH, "-b", LENGTH, "--chunks", 1, "-t", 2, "--no-warmup", "--no-escape"]
+    report = run(llama_tool("llama-perplexity"), "-m", f16_file, "-f", text_file, "--control-vector", vector, *options)
+    expected = pytest.approx(float(re.search(r"Final estimate: PPL = ([\d.]+)", report)[1]), rel=0.005)
+    text = text_file.read_text(encoding="utf-8")
+    assert perplexity(f16_file, text, vector, 1) == expected != perplexity(f16_file, text, {2: direction}, 1)
