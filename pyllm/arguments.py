@@ -1,8 +1,11 @@
 """Checks of what callers pass, with errors that name the argument."""
 
+import contextlib
 import math
+import os
 import reprlib
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -49,6 +52,14 @@ def function(name: str, value: _Function) -> _Function:
     if value is not None and not callable(value):
         raise ArgumentError(f"{name} must be a function, not {reprlib.repr(value)}")
     return value
+
+
+def file_path(name: str, value: object) -> Path:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    with contextlib.suppress(UnicodeEncodeError):
+        if isinstance(text, str) and text and b"\0" not in os.fsencode(text) and not text.endswith(os.sep):
+            return Path(os.path.expanduser(text))  # noqa: PTH111  # Path's own raises for an unknown user.
+    raise ArgumentError(f"{name} needs the path of a file, not {reprlib.repr(value)}")
 
 
 def token_ids(ids: object, vocabulary_size: int) -> NDArray[np.int32]:

@@ -229,10 +229,10 @@ class Context:
 
     def _drop_snapshots(self) -> bool:
         """Returns whether there were any."""
-        return sum(history.keep_snapshots(()) for history in self._histories.values()) > 0
+        return sum(history.spare_snapshots() for history in self._histories.values()) > 0
 
     def _with_room(self, action: Callable[[], _Result]) -> _Result:
-        """Snapshots only save time, so they give way."""
+        """Snapshots that only save time give way."""
         try:
             return action()
         except (ContextFullError, OutOfMemoryError):

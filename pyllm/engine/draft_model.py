@@ -27,6 +27,7 @@ _EXPECTED_CHANCE = 0.7
 _MEMORY = 0.99  # For each token. As its failures fade, a draft gets another try.
 _TIME_MEMORY = 0.8
 _LARGEST_PADDING = 1024
+_MOST_UNREAD = 128  # In one of the target's steps. A long prompt would otherwise stall every stream.
 
 
 class DraftModel(DraftSource):
@@ -51,13 +52,12 @@ class DraftModel(DraftSource):
                 raise ArgumentError(f"the draft model has another vocabulary: {difference}")
             self._matched.add(target)
 
-    def drafter(self, request: Request, runner: Runner) -> Drafter:
+    def drafter(self, request: Request, runner: Runner) -> Drafter | None:
         if (network := self._network) and runner not in self._benches:
             trace = functools.partial(network.trace, self._settings)
             self._benches[runner] = _Bench(Runner(trace, Entry(), runner.backend, self._settings))
-        if not (bench := self._benches.get(runner)):
-            raise StateError("the draft model is closed")
-        return _Reader(request, bench)
+        bench = self._benches.get(runner)
+        return _Reader(request, bench) if bench else None
 
     def seconds_per_token(self, drafter: Drafter) -> float:
         return cast(_Reader, drafter).bench.seconds_per_token
@@ -68,7 +68,7 @@ class DraftModel(DraftSource):
         return {reader: reader.guesses for reader in readers}
 
     def close(self) -> None:
-        """Requests that are running go on with it."""
+        """Requests that are running go on with it, and those that wait do without."""
         self._network = None
         self._benches.clear()
 
@@ -112,7 +112,7 @@ class _Bench:
             guessing = [
                 reader
                 for reader, work in zip(guessing, works, strict=True)
-                if reader.take(work) and len(reader.guesses) < counts[reader]
+                if work.wanted and reader.take(work) and len(reader.guesses) < counts[reader]
             ]
 
     def _note(self, seconds: float) -> None:
@@ -149,10 +149,12 @@ class _Reader(Drafter):
     def work(self) -> Work:
         pipeline, size, start = self._request.pipeline, self.bench.runner.output_width, len(self._sequence)
         unread = self._request.tokens[start : self._known] + self.guesses[max(start - self._known, 0) :]
-        sampling = (
-            pipeline.begin_guess(self.guesses) if pipeline.vocabulary_size == size else Sampling(self.bench.greedy)
-        )
-        return Work(self._sequence, np.minimum(unread, size - 1, dtype=np.int32), 1, samplings=[sampling])
+        tokens = np.minimum(unread[:_MOST_UNREAD], size - 1, dtype=np.int32)
+        if len(unread) > _MOST_UNREAD:
+            return Work(self._sequence, tokens, 0)
+        is_alike = pipeline.vocabulary_size == size
+        sampling = pipeline.begin_guess(self.guesses) if is_alike else Sampling(self.bench.greedy)
+        return Work(self._sequence, tokens, 1, samplings=[sampling])
 
     def take(self, work: Work) -> bool:
         """Returns whether the work gave a guess."""

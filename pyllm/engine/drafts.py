@@ -44,8 +44,8 @@ class DraftSource(ABC):
     """What `draft=` names. It serves all of a step's requests together."""
 
     @abstractmethod
-    def drafter(self, request: Request, runner: Runner) -> Drafter:
-        """`runner` is that of the model which checks the guesses."""
+    def drafter(self, request: Request, runner: Runner) -> Drafter | None:
+        """`runner` is that of the model which checks the guesses. None if the source is closed."""
 
     @abstractmethod
     def seconds_per_token(self, drafter: Drafter) -> float: ...

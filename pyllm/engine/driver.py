@@ -14,6 +14,8 @@ from pyllm.engine.loop import StepLoop
 from pyllm.engine.results import Chunk
 from pyllm.errors import OutOfMemoryError
 
+_MOST_UNREAD = 64  # A stream that is further ahead of its reader is not worth a step.
+
 
 class _Listener(NamedTuple):
     events: asyncio.AbstractEventLoop
@@ -60,7 +62,7 @@ class Driver:
     def _listen(self, job: Job, listener: _Listener) -> None:
         with self._lock:
             self._listeners[job] = listener
-            if self._thread is None or not self._thread.is_alive():  # A fork leaves it behind.
+            if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(target=self._drive, name="pyllm steps", daemon=False)
                 try:
                     self._thread.start()
@@ -82,10 +84,10 @@ class Driver:
         with self._lock:
             while self._listeners:
                 job, listener = next(iter(self._listeners.items()))
-                if not job.is_computed and listener.events.is_running():
+                if not job.is_computed and len(job.outbox) < _MOST_UNREAD and listener.events.is_running():
                     return job
                 del self._listeners[job]
-                if wake := job.on_news:  # So that it asks anew, if its event loop runs again.
+                if wake := job.on_news:  # So that it asks anew, if it is read again.
                     wake()
             self._thread = None
             return None

@@ -50,6 +50,11 @@ class History:
                 snapshot.clear()
         return len(self._snapshots) < len(former)
 
+    def spare_snapshots(self, lengths: Iterable[int] = ()) -> bool:
+        """`keep_snapshots`, and also keeps those that could not be computed again."""
+        repeatable = next((index for index, entry in enumerate(self.entries) if entry < 0), len(self.sequence))
+        return self.keep_snapshots([*lengths, *(len(each) for each in self._snapshots if len(each) > repeatable)])
+
     def prepare(self, work: Work, most_snapshots: int, batch_size: int) -> Work:
         """Notes tokens that are about to be appended, and asks for the snapshots among them that are worth keeping."""
         start, count = len(self.sequence), len(work.tokens)
@@ -64,7 +69,7 @@ class History:
             return work
         kept = _thinned([*marks, *map(len, self._snapshots)], most_snapshots)
         if count > batch_size:  # Such a call holds on to a copy of its own meanwhile.
-            self.keep_snapshots(kept)
+            self.spare_snapshots(kept)
         return work._replace(marks=sorted(marks.intersection(kept)), snapshots=[])
 
     def record(self, work: Work, most_snapshots: int, *, is_repeatable: bool) -> None:

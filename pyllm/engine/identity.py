@@ -21,14 +21,14 @@ _TOLERANCE = 1e-6
 
 def identify(network: Network, settings: ContextSettings, adapters: Mix, *, exact: bool) -> Identity:
     keys = network.config.keys
-    scalars = {key: value for key, value in keys.items() if isinstance(value, int | float | str)}
+    values = {key: np.asarray(value).tolist() for key, value in keys.items()}
     claims = network.weights.claims.values()
     return {
         "model": {
             "name": network.checkpoint.path.name,
             "architecture": network.checkpoint.architecture,
-            "hyperparameters": scalars,
-            "overridden": [key for key in scalars if keys.is_overridden(key)],
+            "hyperparameters": values,
+            "overridden": [key for key in values if keys.is_overridden(key)],
             "tensors": {claim.stored.name: f"{claim.type.name} {claim.fingerprint}" for claim in claims},
         },
         "adapters": [
@@ -75,7 +75,9 @@ def _model_differences(saved: Identity, own: Identity) -> Iterator[str]:
     if saved["architecture"] != own["architecture"]:
         yield f"its architecture is {saved['architecture']!r}"
     theirs, ours = saved["hyperparameters"], own["hyperparameters"]
-    for key in sorted({*theirs.keys() & ours.keys(), *saved["overridden"], *own["overridden"]} - _INDIRECT_KEYS):
+    # One file may give a list for each layer where another gives a rule.
+    alike = {key for key in theirs.keys() & ours.keys() if isinstance(theirs[key], list) == isinstance(ours[key], list)}
+    for key in sorted({*alike, *saved["overridden"], *own["overridden"]} - _INDIRECT_KEYS):
         if not _is_close(theirs.get(key), ours.get(key)):
             yield f"its {key!r} is {theirs.get(key)!r}, and not {ours.get(key)!r}"
     for name, tensor in own["tensors"].items():
@@ -85,7 +87,7 @@ def _model_differences(saved: Identity, own: Identity) -> Iterator[str]:
 
 def _is_close(saved: Any, own: Any) -> bool:
     if isinstance(own, list):
-        return len(saved) == len(own) and all(map(_is_close, saved, own))
+        return isinstance(saved, list) and len(saved) == len(own) and all(map(_is_close, saved, own))
     if isinstance(own, dict):
         return all(_is_close(saved[key], value) for key, value in own.items())
     if isinstance(own, float) and isinstance(saved, int | float):

@@ -1,5 +1,6 @@
 """The step loop that all of a model's requests share."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -12,6 +13,7 @@ from pyllm.errors import StateError
 
 
 class _Turn(NamedTuple):
+    process: int
     thread: int
     gate: AbstractContextManager[bool]
     """A lock that it holds until its step has ended."""
@@ -29,6 +31,10 @@ class StepLoop:
         self._closing: Scheduler | None = None
         self._lock = threading.RLock()
         self._turn: _Turn | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._turn is None and (self._scheduler is None or self._scheduler.is_idle)
 
     def stream(self, job: Job) -> Iterator[Chunk]:
         """The chunks of a job, until it has finished. Leaving early cancels it."""
@@ -59,7 +65,7 @@ class StepLoop:
         Ctrl-C can strike at any call of a Python function. So this uses no `Condition`, which is written in Python, and
         gives up its turn before it calls anything.
         """
-        mine = _Turn(threading.get_ident(), threading.Lock())
+        mine = _Turn(os.getpid(), threading.get_ident(), threading.Lock())
         with mine.gate:
             try:
                 with self._lock:
@@ -76,6 +82,8 @@ class StepLoop:
                     self._turn = None
                     if self._scheduler is None:
                         self.close()
+        if turn.process != mine.process:
+            raise StateError("the process was forked in the middle of a step, so this generation cannot go on")
         if turn.thread == mine.thread:
             raise StateError("generation cannot start from within one of its own steps")
         with turn.gate:

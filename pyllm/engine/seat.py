@@ -50,7 +50,9 @@ class Seat:
         """Later prompts may leave this one anywhere, but mostly at its end, or where it left an earlier one."""
         last = len(self.request.prompt.tokens) - 1
         spacing = max(1 << (last // _PROMPT_SNAPSHOTS).bit_length(), _LEAST_SPACING)
-        self.marks |= {mark for mark in (*range(0, last, spacing), divergence, last) if mark > len(self.sequence)}
+        early = [1 << power for power in range(_LEAST_SPACING.bit_length(), spacing.bit_length())]  # A system prompt.
+        marks = (*early, *range(0, last, spacing), divergence, last)
+        self.marks |= {mark for mark in marks if last >= mark > len(self.sequence)}
 
     def settle(self) -> None:
         """Takes back what the latest step read on trial."""

@@ -50,7 +50,8 @@ def _offer(seat: Seat, work: Work, runner: Runner) -> _Offer | None:
             seat.drafter = source.drafter(request, runner)
         except Error as error:
             request.fail(error)
-            return None
+    if seat.drafter is None:
+        return None
     in_context = runner.settings.n_ctx - len(work.sequence) - len(work.tokens)
     most = min(request.settings.draft_tokens, request.limit - len(request.tokens) - 1, in_context)
     return _Offer(source, seat.drafter, most)

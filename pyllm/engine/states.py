@@ -2,10 +2,7 @@
 
 import contextlib
 import io
-import os
-import reprlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 import numpy as np
@@ -26,7 +23,7 @@ def save(history: History, runner: Runner, identity: Identity, target: StrPath |
     if target is None:
         _write(memory := io.BytesIO(), history, runner, identity)
         return memory.getvalue()
-    path = _path_of(target)
+    path = arguments.file_path("a state", target)
     try:
         with replacing(path) as file:
             _write(file, history, runner, identity)
@@ -77,7 +74,7 @@ def _reading(saved: Saved) -> Iterator[StateReader]:
     if isinstance(saved, bytes | bytearray | memoryview):
         yield StateReader(io.BytesIO(bytes(saved)), "the state")
     else:
-        with opened(path := _path_of(saved), StateFileError) as file:
+        with opened(path := arguments.file_path("a state", saved), StateFileError) as file:
             yield StateReader(file, quoted(path))
 
 
@@ -95,10 +92,3 @@ def _check_header(reader: StateReader, runner: Runner, identity: Identity) -> tu
     if (longest := max(length, source_length)) > runner.settings.n_ctx:
         raise ContextFullError(f"the state has {longest} tokens, which exceeds n_ctx={runner.settings.n_ctx}")
     return length, source_length
-
-
-def _path_of(value: object) -> Path:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ArgumentError(f"a state needs the path of a file, not {reprlib.repr(value)}")
-    return Path(os.path.expanduser(text))  # noqa: PTH111  # Path's own raises for an unknown user.

@@ -29,7 +29,9 @@ class Function:
         try:
             result = self._function(chain.history, logits) if self._takes_tokens else self._function(logits)
             values = logits if result is None else np.asarray(result)
-        except Exception as error:
+        except (KeyboardInterrupt, SystemExit):  # These are meant for the thread, and not for one request.
+            raise
+        except BaseException as error:
             raise SamplingError(f"the sampler {self.name} raised {type(error).__name__}: {error}") from error
         if values.dtype.kind not in "iuf" or values.shape != logits.shape:
             found = f"{values.dtype} {list(values.shape)}" if isinstance(result, np.ndarray) else reprlib.repr(result)

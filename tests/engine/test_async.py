@@ -146,3 +146,28 @@ stream = pyllm.load(sys.argv[1]).agenerate([1], stream=True, shift=True, ignore_
 asyncio.new_event_loop().run_until_complete(anext(stream))
 """
     assert subprocess.run([sys.executable, "-c", code, path], timeout=60, capture_output=True).stderr == b""
+
+
+def test_a_stream_that_nobody_reads_comes_to_rest(model, steps):
+    async def main():
+        stream = model.agenerate([1], max_tokens=400, ignore_eos=True, stream=True)
+        await anext(stream)
+        for thread in threading.enumerate():
+            if thread.name == "pyllm steps":
+                await asyncio.to_thread(thread.join)
+        assert len(steps) < 70
+        return len([chunk async for chunk in stream])
+
+    assert run(main()) == 400
+
+
+def test_a_sampler_that_raises_a_cancellation_fails_only_its_own_request(model):
+    def cancel(logits):
+        raise asyncio.CancelledError
+
+    async def main():
+        calls = [model.agenerate([1], **OPTIONS), model.agenerate([2], sampler=[cancel, Greedy()])]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    good, bad = run(main())
+    assert len(good.tokens) == 30 and isinstance(bad, SamplingError)

@@ -1,6 +1,8 @@
 """Generations that share the step loop give what each would alone."""
 
 import itertools
+import os
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import pyllm
+from pyllm.engine.generator import Shape
 from pyllm.engine.pace import Pace
 from pyllm.engine.request import Request
 from pyllm.engine.runner import Runner
@@ -244,3 +247,56 @@ def test_closing_ends_streams(model, monkeypatch, within_a_step):
         model.close()
     with pytest.raises(StateError, match="model is closed"):
         list(stream)
+
+
+def test_a_flood_of_short_prompts_does_not_starve_a_longer_one(path, steps):
+    model = pyllm.load(path, threads=1)
+    flood = model.generate([random_ids(30, seed=seed) for seed in range(600)], max_tokens=1, stream=True)
+    next(flood)
+    steps.clear()
+    model.generate(random_ids(100), max_tokens=1)
+    assert len(steps) <= 4
+
+
+def test_a_preempted_request_that_is_cancelled_holds_nobody_up(path, steps):
+    model = pyllm.load(path, threads=1, n_ctx=256, cache_bytes=6 * PAGE_BYTES)
+    running = model.generate(random_ids(140), max_tokens=100, ignore_eos=True, stream=True)
+    next(running)
+    large = model._generator.complete([random_ids(250, seed=1)], Shape(1, True), {})
+    with large.reading():
+        model._generator.loop().submit(large)
+        next(running), next(running)
+        assert not large.outbox
+    steps.clear()
+    model.generate([1, 2, 3, 4], max_tokens=2, ignore_eos=True)
+    assert len(steps) == 2
+
+
+def test_a_prompt_that_could_never_fit_leaves_the_batches_as_large(path, steps):
+    model, prompts = pyllm.load(path, threads=1, cache_bytes=6 * PAGE_BYTES), [[token] for token in range(5)]
+    with pytest.raises(ContextFullError):
+        model.generate([random_ids(500), *prompts], max_tokens=2)
+    steps.clear()
+    model.generate(prompts, max_tokens=3, ignore_eos=True)
+    assert steps == [[1] * 5] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_was_forked_during_a_step_can_generate(model, alone):
+    inside, leave = threading.Event(), threading.Event()
+
+    def wait(logits):
+        inside.set()
+        leave.wait(60)
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(model.generate, [1], max_tokens=1, sampler=[wait, pyllm.samplers.Greedy()])
+        assert inside.wait(60)
+        if (child := os.fork()) == 0:
+            try:
+                signal.alarm(30)
+                os._exit(model.generate(PROMPTS[1], **OPTIONS).tokens != alone[1])
+            finally:
+                os._exit(2)
+        leave.set()
+        assert (os.waitpid(child, 0)[1], result.result().usage.prompt_tokens) == (0, 1)

@@ -150,3 +150,10 @@ def test_a_context_rewinds_from_its_snapshots(test_data, kind, monkeypatch):
 
     monkeypatch.setattr(Runner, "run", counting)
     assert [recomputed(None, 799), recomputed(None, 810), recomputed(8, 600), recomputed(0, 799)] == [0, 11, 88, 799]
+
+
+@each_kind
+def test_a_short_opening_before_a_long_document_is_reused(test_data, kind):
+    model = load_fixture(test_data, kind, n_ctx=2048)
+    cached(model, A + random_ids(1700, VOCABULARY, 5))
+    assert cached(model, A + C) >= 128

@@ -196,3 +196,22 @@ def test_what_cannot_draft_is_refused(model, path, test_data):
     (closed := pyllm.load(path)).close()
     with pytest.raises(StateError, match="draft model is closed"):
         model.generate("Hi", draft=closed)
+
+
+def test_a_draft_model_reads_a_long_prompt_in_pieces(model, path, monkeypatch, steps):
+    with_costs(monkeypatch, token=0.05, draft=0.05)
+    prompt, expected = random_ids(400), model.generate(random_ids(400), **GREEDY).tokens
+    steps.clear()
+    result = model.generate(prompt, draft=pyllm.load(path, threads=1), **GREEDY)
+    assert result.tokens == expected and result.usage.accepted_tokens > 30
+    assert max(map(sum, steps)) == 128
+
+
+def test_requests_go_on_when_their_draft_model_is_closed(path, monkeypatch):
+    with_costs(monkeypatch, token=0.05, draft=0.05)
+    model, draft = pyllm.load(path, threads=1, parallel=1), pyllm.load(path, threads=1)
+    stream = model.generate([[1], [2]], draft=draft, stream=True, **GREEDY)
+    next(stream)
+    draft.close()
+    results = [chunk.completion.tokens for chunk in stream if chunk.completion]
+    assert results == [each.tokens for each in model.generate([[1], [2]], **GREEDY)]

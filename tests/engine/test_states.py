@@ -190,3 +190,29 @@ def test_saving_keeps_links_and_permissions(model, tmp_path):
     for bad in (tmp_path / "absent/state", tmp_path, tmp_path / "pipe"):
         with pytest.raises(StateFileError, match="cannot write"):
             context.save(bad)
+
+
+def test_a_setting_for_each_layer_is_part_of_the_model(test_data):
+    data = saved(load_fixture(test_data, "gemma3"), 3)
+    overrides = {"gemma3.attention.sliding_window_pattern": [False] + [True] * 5}
+    with pytest.raises(StateFileError, match="sliding_window_pattern"):
+        load_fixture(test_data, "gemma3", overrides=overrides).context().restore(data)
+
+
+@pytest.mark.parametrize("name", ["folder/", "\ud800"])
+def test_a_path_that_cannot_be_a_file(model, tmp_path, name):
+    with pytest.raises(ArgumentError, match="path of a file"):
+        model.context().save(f"{tmp_path}/{name}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_call_that_finds_no_room_keeps_the_snapshots_that_nothing_could_replace(test_data):
+    model = load_fixture(test_data, "mamba2")
+    (probe := model.context()).decode([1])
+    context = model.context(cache_bytes=10 * probe.used_bytes)
+    context.decode(np.ones((10, model._network.input_width), np.float32))
+    context.decode(IDS[:12])
+    with pytest.raises(ContextFullError):
+        context.decode_batch({seq: [1] for seq in range(1, 30)})
+    context.rewind(0, 15)
+    assert context.length() == 15
