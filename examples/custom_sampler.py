@@ -15,5 +15,5 @@ def without_e(logits: NDArray[np.float32]) -> None:
     logits[: len(has_e)][has_e] = -np.inf
 
 
-chain = [without_e, pyllm.samplers.TopK(10), pyllm.samplers.Dist(seed=1)]
+chain = pyllm.SamplerChain([without_e, pyllm.samplers.TopK(10), pyllm.samplers.Dist(seed=1)])
 print(ascii(model.generate("A long day ago,", max_tokens=32, sampler=chain, ignore_eos=True).text))

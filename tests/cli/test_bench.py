@@ -41,7 +41,7 @@ def test_what_is_timed(cli, path, steps):
 
 def test_shares_of_the_ceilings(cli, path, steps, monkeypatch):
     machine = types.SimpleNamespace(multiply_ceiling=lambda _: 1e9, read_ceiling=lambda _: 1e8, name="", threads=1)
-    monkeypatch.setattr(sys.modules["pyllm.cli.bench"], "default_backend", lambda _: machine)
+    monkeypatch.setattr(sys.modules["pyllm.cli.bench"], "Backend", lambda *_: machine)
     prompt, decode = json.loads(cli("bench", path, "-p", 1, "-n", 1, "-r", 1, "--ceilings", "--json").out)["results"]
     matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2]
     multiplied = [tensor for tensor in matrices if tensor.name != "token_embd.weight"]

@@ -69,7 +69,9 @@ def test_completions_share_embeddings_and_an_encoders_input(model, test_data, mo
     assert cached(model, rows) == 0
     t5 = load_fixture(test_data, "t5")
     expected, encode, inputs = [t5.generate(each, **OPTIONS).logprobs for each in (B, C)], Runner.after_encoding, []
-    monkeypatch.setattr(Runner, "after_encoding", lambda self, work: inputs.append(work) or encode(self, work))
+    monkeypatch.setattr(
+        Runner, "after_encoding", lambda self, work, number: inputs.append(work) or encode(self, work, number)
+    )
     assert [each.logprobs for each in t5.generate([B, C], n=2, **OPTIONS)] == [expected[0]] * 2 + [expected[1]] * 2
     assert len(inputs) == 2
 
