@@ -6,6 +6,10 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from pyllm import errors, formats, nn, samplers
+from pyllm.conversion.files import quantize
+from pyllm.conversion.importance import imatrix
+from pyllm.conversion.perplexity import Perplexity, perplexity
+from pyllm.conversion.writing import Written
 from pyllm.engine.adapter import Adapter
 from pyllm.engine.context import Context
 from pyllm.engine.load import load
@@ -14,6 +18,7 @@ from pyllm.engine.observer import Activation
 from pyllm.engine.placement import Placement
 from pyllm.engine.results import Chunk, Completion, Logprob, Usage
 from pyllm.errors import Error
+from pyllm.formats.imatrix import Imatrix
 from pyllm.locations import get_cmake_dir, get_include, get_library_dir
 from pyllm.models import register_architecture
 from pyllm.samplers import SamplerChain
@@ -27,21 +32,27 @@ __all__ = [
     "Completion",
     "Context",
     "Error",
+    "Imatrix",
     "Logprob",
     "Model",
+    "Perplexity",
     "Placement",
     "SamplerChain",
     "Tokenizer",
     "ToolCall",
     "ToolCallDelta",
     "Usage",
+    "Written",
     "errors",
     "formats",
     "get_cmake_dir",
     "get_include",
     "get_library_dir",
+    "imatrix",
     "load",
     "nn",
+    "perplexity",
+    "quantize",
     "register_architecture",
     "samplers",
 ]

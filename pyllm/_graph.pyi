@@ -22,6 +22,9 @@ def instruction_sets() -> list[str]:
 def supports_type(type: int) -> bool:
     """Whether a weight can have the type with this GGUF id."""
 
+def can_quantize(type: int) -> bool:
+    """Whether `Backend.quantize` can write it."""
+
 CPU: int
 """Device 0. Device n + 1 is CUDA's number n."""
 
@@ -49,6 +52,14 @@ class Backend:
         """Measures bytes per second."""
 
     def convert(self, data: _Bytes, source_type: int, target_type: int, columns: int) -> _Bytes: ...
+    def quantize(
+        self,
+        data: _Bytes,
+        source_type: int,
+        target_type: int,
+        columns: int,
+        importance: NDArray[np.float32] | None = None,
+    ) -> _Bytes: ...
     def find_non_finite_row(self, data: _Bytes, type: int, columns: int) -> int | None: ...
 
 class Weight:

@@ -35,7 +35,7 @@ def _bar(title: str, in_bytes: bool) -> Iterator[Report]:
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-    figures = [DownloadColumn(binary_units=True)] if in_bytes else [MofNCompleteColumn(), TimeRemainingColumn()]
+    figures = [DownloadColumn(binary_units=True) if in_bytes else MofNCompleteColumn(), TimeRemainingColumn()]
     console = Console(stderr=True)
     with Progress(title, BarColumn(), *figures, console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(title, visible=False)

@@ -27,6 +27,7 @@ PYTHON_LEVELS = [
     {"nn", "text"},
     {"models", "samplers"},
     {"engine"},
+    {"conversion"},
     {"__init__"},
     {"debug"},
     {"server"},

@@ -46,6 +46,20 @@ Bytes convert(Backend &backend, const Bytes &data, int source_type, int target_t
     return result;
 }
 
+Bytes quantize(Backend &backend, const Bytes &data, int source_type, int target_type, int64_t columns,
+               const std::optional<py::array_t<float, py::array::c_style>> &importance) {
+    auto source = static_cast<pyllm_type>(source_type), target = static_cast<pyllm_type>(target_type);
+    int64_t rows = count_rows(data, source, columns);
+    if (importance && importance->size() != columns)
+        refuse("the importance is not one number for each column");
+    Bytes result(Shape{rows, static_cast<int64_t>(pyllm_row_bytes(target, columns))});
+    check_without_gil([&] {
+        return pyllm_quantize_rows(backend.pointer, source, data.data(), target, result.mutable_data(), rows, columns,
+                                   importance ? importance->data() : nullptr);
+    });
+    return result;
+}
+
 std::optional<int64_t> find_non_finite_row(Backend &backend, const Bytes &data, int type, int64_t columns) {
     int64_t rows = count_rows(data, type, columns), row;
     check_without_gil([&] {
@@ -115,6 +129,8 @@ void bind_weights(py::module_ &module) {
         },
         "type"_a);
 
+    module.def("can_quantize", [](int type) { return pyllm_can_quantize(static_cast<pyllm_type>(type)); }, "type"_a);
+
     py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend")
         .def(py::init(&make_backend), "name"_a = py::none(), "threads"_a = 0)
         .def_property_readonly("name", [](Backend &self) { return pyllm_backend_name(self.pointer); })
@@ -123,6 +139,7 @@ void bind_weights(py::module_ &module) {
         .def("multiply_ceiling", multiply_ceiling, "type"_a)
         .def("read_ceiling", read_ceiling, "bytes"_a)
         .def("convert", convert, "data"_a, "source_type"_a, "target_type"_a, "columns"_a)
+        .def("quantize", quantize, "data"_a, "source_type"_a, "target_type"_a, "columns"_a, "importance"_a = py::none())
         .def("find_non_finite_row", find_non_finite_row, "data"_a, "type"_a, "columns"_a);
 
     py::class_<Weight, std::shared_ptr<Weight>>(module, "Weight")

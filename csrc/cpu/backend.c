@@ -102,5 +102,6 @@ pyllm_status pyllm_cpu_backend_create(const char *instruction_set, int threads, 
     TRY(backend_create(&interface, choice->name, threads ? threads : pyllm_default_threads(), backend));
     (*backend)->details = choice->kernels;
     (*backend)->selection = choice->kernels->selection;
+    (*backend)->search = choice->kernels->search;
     return PYLLM_OK;
 }

@@ -9,6 +9,7 @@ struct instruction_set {
     /* Writes a whole panel of `weight` from `height` rows, which may be fewer than a panel's. */
     void (*interleave)(const pyllm_weight *weight, const char *rows, int height, char *panel);
     const struct selection *selection;
+    search_function *search;
 
     int64_t (*probe_products)(pyllm_type type); /* returns the operations that it did */
     void (*probe_reads)(const char *data, size_t bytes, bool several_streams);

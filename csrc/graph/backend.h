@@ -5,6 +5,7 @@
 #include "base/pool.h"
 #include "graph/ops.h"
 #include "graph/step.h"
+#include "quant/search.h"
 
 struct kernel;
 struct selection;
@@ -55,6 +56,7 @@ struct pyllm_backend {
     const char *name;
     const void *details;               /* the implementation's own */
     const struct selection *selection; /* for sampling on the host */
+    search_function *search;           /* for quantizing, or NULL */
     int threads;
     struct pool *pool;
     struct arena weights;

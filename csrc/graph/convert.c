@@ -1,7 +1,9 @@
-/* Passes over whole weights at load time, shared among a backend's threads. */
+/* Passes over whole weights, shared among a backend's threads. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "base/status.h"
 #include "graph/backend.h"
@@ -29,6 +31,26 @@ static void convert_piece(void *context, int64_t piece, UNUSED int thread) {
     float values[PIECE];
     int64_t count = decode_piece(pass, piece, values);
     encode_row(pass->target_type, values, pass->target + pyllm_row_bytes(pass->target_type, piece * PIECE), count);
+}
+
+struct quantizing {
+    struct pass pass;
+    search_function *encode;
+    struct search search;
+    const float *importance; /* of each column, and then round again for SEARCH_VALUES more */
+    int64_t columns;
+};
+
+static void quantize_piece(void *context, int64_t piece, UNUSED int thread) {
+    const struct quantizing *job = context;
+    float values[PIECE];
+    int64_t count = decode_piece(&job->pass, piece, values);
+    memset(values + count, 0, (PIECE - count) * sizeof *values);
+    for (int64_t done = 0; done < count; done += SEARCH_VALUES) {
+        int64_t first = piece * PIECE + done;
+        job->encode(&job->search, values + done, job->importance ? job->importance + first % job->columns : NULL,
+                    smaller(SEARCH_VALUES, count - done), job->pass.target + pyllm_row_bytes(job->search.type, first));
+    }
 }
 
 static void check_piece(void *context, int64_t piece, UNUSED int thread) {
@@ -59,6 +81,49 @@ pyllm_status pyllm_convert_rows(pyllm_backend *backend, pyllm_type source_type, 
         return FAIL(PYLLM_UNSUPPORTED, "there is no encoder for %s", pyllm_type_name(target_type));
     struct pass pass = {source_type, target_type, source, target, .elements = rows * columns};
     pool_run(backend->pool, convert_piece, &pass, divide_up(pass.elements, PIECE));
+    return PYLLM_OK;
+}
+
+/* Scales it to a mean of 1, which keeps sums in range, and lets no column count for nothing. */
+static pyllm_status prepare_importance(const float *importance, int64_t columns, float **prepared) {
+    double total = 0;
+    for (int64_t column = 0; column < columns; column++) {
+        REQUIRE(isfinite(importance[column]) && importance[column] >= 0,
+                "the importance of column %" PRId64 " is negative or not finite", column);
+        total += importance[column];
+    }
+    if (!(*prepared = malloc((columns + SEARCH_VALUES) * sizeof **prepared)))
+        return FAIL_NO_MEMORY("the importance of a matrix's columns");
+    for (int64_t index = 0; index < columns + SEARCH_VALUES; index++)
+        (*prepared)[index] = total > 0 ? importance[index % columns] / total * columns + 1e-5 : 1;
+    return PYLLM_OK;
+}
+
+pyllm_status pyllm_quantize_rows(pyllm_backend *backend, pyllm_type source_type, const void *source,
+                                 pyllm_type target_type, void *target, int64_t rows, int64_t columns,
+                                 const float *importance) {
+    TRY(check_rows(source_type, rows, columns));
+    TRY(check_rows(target_type, rows, columns));
+    if (!pyllm_can_quantize(target_type))
+        return FAIL(PYLLM_UNSUPPORTED, "there is no encoder for %s", pyllm_type_name(target_type));
+    if (!backend->search)
+        return FAIL(PYLLM_UNSUPPORTED, "the %s backend only rounds; quantize on a CPU backend", backend->name);
+
+    struct search search = {.type = target_type,
+                            .recipe = recipe_of(target_type),
+                            .emphasis = getenv("TUNE") ? atof(getenv("TUNE")) : 0.25f};
+    if (has_codebook(target_type) && !(search.neighbours = nearest_entries(target_type)))
+        return FAIL_NO_MEMORY("a codebook's table of neighbours");
+    float *prepared = NULL;
+    if (importance)
+        TRY(prepare_importance(importance, columns, &prepared));
+    struct quantizing job = {{source_type, target_type, source, target, .elements = rows * columns},
+                             backend->search,
+                             search,
+                             prepared,
+                             columns};
+    pool_run(backend->pool, quantize_piece, &job, divide_up(rows * columns, PIECE));
+    free(prepared);
     return PYLLM_OK;
 }
 

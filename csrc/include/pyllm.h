@@ -76,12 +76,28 @@ typedef enum pyllm_type {
     PYLLM_Q5_0 = 6,
     PYLLM_Q5_1 = 7,
     PYLLM_Q8_0 = 8,
+    PYLLM_Q2_K = 10,
+    PYLLM_Q3_K = 11,
     PYLLM_Q4_K = 12,
     PYLLM_Q5_K = 13,
     PYLLM_Q6_K = 14,
+    PYLLM_IQ2_XXS = 16,
+    PYLLM_IQ2_XS = 17,
+    PYLLM_IQ3_XXS = 18,
+    PYLLM_IQ1_S = 19,
+    PYLLM_IQ4_NL = 20,
+    PYLLM_IQ3_S = 21,
+    PYLLM_IQ2_S = 22,
+    PYLLM_IQ4_XS = 23,
     PYLLM_I32 = 26,
+    PYLLM_IQ1_M = 29,
     PYLLM_BF16 = 30,
+    PYLLM_TQ1_0 = 34,
+    PYLLM_TQ2_0 = 35,
     PYLLM_MXFP4 = 39,
+    PYLLM_NVFP4 = 40,
+    PYLLM_Q1_0 = 41,
+    PYLLM_Q2_0 = 42,
     /* Activations rounded to 8 bits in blocks of 32 or 256. Only plans make these. */
     PYLLM_A8_32 = 126,
     PYLLM_A8_256 = 127,
@@ -145,9 +161,16 @@ PYLLM_API pyllm_status pyllm_weight_borrow(pyllm_weight *weight, const void *dat
 /* Copies a matrix, or a stack of them, into the memory and the layout that suit `backend`, which owns the copy. */
 PYLLM_API pyllm_status pyllm_weight_pack(pyllm_weight *weight, pyllm_backend *backend, const void *data, size_t bytes);
 
-/* Converts `rows` rows from any weight type to F32, Q8_0 or Q4_0, on the backend's threads. */
+/* Rounds `rows` rows from any weight type to a float type, Q8_0 or Q4_0, on the backend's threads. */
 PYLLM_API pyllm_status pyllm_convert_rows(pyllm_backend *backend, pyllm_type source_type, const void *source,
                                           pyllm_type target_type, void *target, int64_t rows, int64_t columns);
+
+/* The same, but searches for the scales and codes with the least error, to any type that pyllm_can_quantize() accepts.
+ * `importance` may be NULL, or else weighs each column's squared error. The bytes are the same on every CPU backend. */
+PYLLM_API pyllm_status pyllm_quantize_rows(pyllm_backend *backend, pyllm_type source_type, const void *source,
+                                           pyllm_type target_type, void *target, int64_t rows, int64_t columns,
+                                           const float *importance);
+PYLLM_API bool pyllm_can_quantize(pyllm_type type);
 
 /* Finds the first row that holds a NaN or an infinity, or gives -1. */
 PYLLM_API pyllm_status pyllm_find_non_finite_row(pyllm_backend *backend, pyllm_type type, const void *data,

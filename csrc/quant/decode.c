@@ -32,15 +32,17 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return result;
 }
 
+INLINE words look_up_word(const uint32_t *table, words index) { return table[index]; }
+
 #include "quant/unpack.h"
 
 INLINE void decode_block(pyllm_type type, const char *bytes, float *values) {
     struct format format = format_of(type);
     block_view block = {bytes + format.words_offset, bytes + lone_offset(format)};
-    int groups = format.block_size / format.group_size, quads = format.group_size / 4;
+    int groups = block_groups(type), quads = format.group_size / 4;
     for (int group = 0; group < groups; group++) {
-        float factor = unpack_factor(type, block), offset = unpack_offset(type, block);
-        if (groups > 1) {
+        float factor = unpack_factor(type, block, group), offset = unpack_offset(type, block, group);
+        if (has_large_blocks(type)) {
             factor *= (int8_t)(unpack_scales(type, block, group / 4) >> group % 4 * 8);
             offset *= (int8_t)(unpack_minimums(type, block, group / 4) >> group % 4 * 8);
         }

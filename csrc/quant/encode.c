@@ -74,12 +74,21 @@ static void encode_activation_256(const float *values, struct activation_256 *bl
         block->sums_of_32[group] = sum_codes(block->codes + 32 * group, 32);
 }
 
-bool can_encode(pyllm_type type) { return type == PYLLM_F32 || type == PYLLM_Q8_0 || type == PYLLM_Q4_0; }
+static void encode_floats(pyllm_type type, const float *values, char *row, int64_t count) {
+    if (type == PYLLM_F32)
+        memcpy(row, values, count * sizeof *values);
+    for (int64_t i = 0; type != PYLLM_F32 && i < count; i++) {
+        uint16_t bits = type == PYLLM_F16 ? half_from_float(values[i]) : bfloat_from_float(values[i]);
+        memcpy(row + 2 * i, &bits, sizeof bits);
+    }
+}
+
+bool can_encode(pyllm_type type) { return is_float(type) || type == PYLLM_Q8_0 || type == PYLLM_Q4_0; }
 
 void encode_row(pyllm_type type, const float *values, void *row, int64_t count) {
     struct format format = format_of(type);
-    if (type == PYLLM_F32) {
-        memcpy(row, values, count * sizeof *values);
+    if (is_float(type)) {
+        encode_floats(type, values, row, count);
         return;
     }
     for (int64_t index = 0; index < count / format.block_size; index++, values += format.block_size) {

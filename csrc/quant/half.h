@@ -29,7 +29,12 @@ INLINE float half_to_float(uint16_t half) {
     return float_from_bits(sign | (magnitude < 0x0400 ? subnormal : rebiased));
 }
 
-/* Rounds to nearest, ties to even. */
+/* These round to nearest, ties to even. */
+INLINE uint16_t bfloat_from_float(float value) {
+    uint32_t bits = float_bits(value);
+    return isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 INLINE uint16_t half_from_float(float value) {
     uint32_t sign = float_bits(value) >> 16 & 0x8000, magnitude = float_bits(value) & 0x7fffffff;
     if (magnitude >= float_bits(0x1p16f))

@@ -16,6 +16,12 @@ from pyllm.engine.options import ContextOptions
 from pyllm.errors import ArgumentError, UnsupportedError
 
 AsJson = Annotated[bool, Option("--json", help="Write JSON.")]
+OverrideKv = Annotated[
+    list[str] | None, Option(metavar="KEY=VALUE", help="Replace a metadata value. Also KEY=TYPE:VALUE. Repeatable.")
+]
+Plugins = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="A Python file of yours that registers an architecture.")
+]
 
 _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
     "int": int,
@@ -36,13 +42,8 @@ class Source:
     flagged: Annotated[
         list[str] | None, Option("--model", "-m", "--hf-repo", "-hf", metavar="MODEL", help="The model, as an option.")
     ] = None
-    override_kv: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=VALUE", help="Replace a metadata value. Also KEY=TYPE:VALUE. Repeatable."),
-    ] = None
-    plugin: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="A Python file of yours that registers an architecture.")
-    ] = None
+    override_kv: OverrideKv = None
+    plugin: Plugins = None
 
     def import_plugins(self) -> None:
         for path in self.plugin or []:
@@ -123,7 +124,7 @@ class Loading:
     devices: Devices
     threads: Annotated[int, Option("--threads", "-t", min=-1, help="0 or -1: one for each usable core.")] = 0
     batch_size: Annotated[int | None, Option("--batch-size", "-b", min=1, help="The most tokens in a step.")] = None
-    quantize: Annotated[str | None, Option(help="Round an unquantized model as it loads: q8_0 or q4_0.")] = None
+    quantize: Annotated[str | None, Option(help="Quantize a model as it loads, to a mix such as q8_0.")] = None
     instruction_set: Annotated[str | None, Option("--isa", help="The CPU kernels, such as avx2, or reference.")] = None
     no_mmap: Annotated[bool, Option("--no-mmap", help="Read the weights, in place of mapping the file.")] = False
     no_repack: Annotated[bool, Option("--no-repack", help="Use weights where they lie: slower, but pageable.")] = False

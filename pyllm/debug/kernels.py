@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from pyllm import _graph as ops
 from pyllm._runtime import Cache, Plan, Sequence
 from pyllm.debug.ceilings import STREAMED_BYTES
-from pyllm.formats import F16, TensorType
+from pyllm.formats import F16, TENSOR_TYPES, TensorType
 
-_TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+_TYPES = [kind.name for kind in TENSOR_TYPES.values() if ops.supports_type(kind.code)]
 _HEADS, _KEY_HEADS, _HEAD_SIZE = 32, 8, 128
 _EXPERTS, _EXPERTS_USED = 32, 8
 

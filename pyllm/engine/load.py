@@ -19,6 +19,7 @@ from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import Batching, ContextSettings, DetailedOptions, default_backend, given
 from pyllm.errors import ArgumentError, ModelWarning
+from pyllm.formats.mixes import named_mix
 from pyllm.text import Tokenizer, load_tokenizer
 
 
@@ -46,7 +47,7 @@ def load(
     """Load a .gguf file, a Hugging Face folder, "org/repo" or "org/repo:Q4_K_M".
 
     Args:
-        quantize: "q8_0" or "q4_0", to round an unquantized model's matrices as they load.
+        quantize: A mix such as "q8_0" or "q4_k_m", to quantize a model's matrices as they load.
         device: "auto" puts as much on GPUs as fits, and "cuda" or "cuda:N" all of it. Or "cpu".
         threads: By default, one for each core that the process may use.
         n_ctx: The most tokens in one sequence. By default, the length that the model was trained on.
@@ -71,6 +72,8 @@ def load(
         arguments.flag(name, value)
     if repack is not None:
         arguments.flag("repack", repack)
+    if quantize is not None:
+        named_mix("quantize", quantize)
     batching = Batching.parse(parallel, prefix_cache_bytes)
     defaults = given({"threads": threads, "n_ctx": n_ctx, **options})
     # These fail before any download.
@@ -84,6 +87,7 @@ def load(
     settings.warn_beyond(network.config.context_length)
     _warn_about("the architecture does not use", sorted(network.weights.unused))
     _warn_about("rows that are not whole blocks keep quantize from", network.quantization.skipped)
+    _warn_about("rows that are not whole blocks of 256 make quantize use IQ4_NL for", network.quantization.enlarged)
     fitted = fit(network, defaults, request, gpus)
     for message in (*gpus.warnings, *fitted.warnings):
         warnings.warn(message, ModelWarning, stacklevel=2)

@@ -6,7 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from pyllm._graph import CPU, Backend, memory_bytes
-from pyllm.errors import CancelledError, ModelFileError, OutOfMemoryError
+from pyllm.errors import CancelledError, OutOfMemoryError
+from pyllm.formats.encoding import encode_tensor, require_finite
 from pyllm.formats.state import fingerprint
 from pyllm.nn.weights import Claim
 
@@ -71,13 +72,13 @@ def _is_on_host(claim: Claim) -> bool:
 
 
 def _load(claim: Claim, backend: Backend, repack: bool, check: bool) -> None:
-    stored, columns = claim.stored, claim.stored.shape[-1]
+    stored = claim.stored
     data = stored.read()
     claim.fingerprint = fingerprint(data)
-    if check and (row := backend.find_non_finite_row(data, stored.type.code, columns)) is not None:
-        raise ModelFileError(f"tensor {stored.name!r} holds a NaN or an infinity, in row {row}")
+    if check:
+        require_finite(backend, stored, data)
     if claim.type != stored.type:
-        data = backend.convert(data, stored.type.code, claim.type.code, columns)
+        data = encode_tensor(backend, stored, data, claim.type)
 
     if (claim.is_multiplied and repack) or not _is_on_host(claim):
         claim.weight.pack(backend, data)

@@ -7,9 +7,10 @@ from pyllm._graph import CPU, OUTPUTS, TOKENS, Graph, Tensor, sample, select_out
 from pyllm.engine.blame import blaming
 from pyllm.engine.layout import Layout, Stack
 from pyllm.engine.options import ContextSettings
-from pyllm.engine.quantization import Quantization
+from pyllm.engine.quantization import Quantization, quantizable
 from pyllm.errors import ArgumentError, ModelFileError
 from pyllm.formats import Checkpoint
+from pyllm.formats.mixes import named_mix
 from pyllm.nn.adapters import Adapters, Factors
 from pyllm.nn.head import Head
 
@@ -53,7 +54,13 @@ class Network:
         self.checkpoint = checkpoint
         self._family = models.by_architecture(checkpoint.architecture)
         self._keys = checkpoint.metadata.scoped(f"{checkpoint.architecture}.")
-        self.quantization = Quantization(quantize, checkpoint.tensors)
+        self.quantization = Quantization()
+        if quantize is not None:  # A mix depends on how the architecture uses each tensor.
+            mix, matrices = (
+                named_mix("quantize", quantize),
+                quantizable(checkpoint.tensors, Network(checkpoint).weights),
+            )
+            self.quantization = Quantization(mix, matrices)
 
         patterns = dict.fromkeys(self._family.required, True) | dict(checkpoint.required)
         required = [pattern for pattern, is_required in patterns.items() if is_required]

@@ -71,7 +71,7 @@ class Observer:
     def of(on_eval: OnEval, patterns: Patterns | None) -> Observer | None:
         if on_eval is None and patterns not in (None, "*"):
             raise ArgumentError("eval_names would have no effect without on_eval")
-        return None if on_eval is None else Observer(on_eval, patterns)
+        return on_eval if on_eval is None or isinstance(on_eval, Observer) else Observer(on_eval, patterns)
 
     @property
     def replacements(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pyllm import formats, models
 from pyllm.formats import Checkpoint
+from pyllm.formats.packed import with_fp8_widened
 from pyllm.formats.sentence_transformers import with_modules
 
 
@@ -21,6 +22,7 @@ def open_checkpoint(
     else:
         checkpoint = formats.open_gguf(path, mmap=mmap)
         checkpoint = dataclasses.replace(checkpoint, tensors=formats.with_stacked_experts(checkpoint.tensors))
+        checkpoint = dataclasses.replace(checkpoint, tensors=with_fp8_widened(checkpoint.tensors))
     return dataclasses.replace(
         checkpoint, metadata=checkpoint.metadata.overridden({} if overrides is None else overrides)
     )

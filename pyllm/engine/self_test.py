@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from pyllm import _graph as ops
 from pyllm._graph import CPU, TOKENS, Backend, Graph, Tensor, Weight
 from pyllm._runtime import Cache, Plan, Sequence
-from pyllm.formats import BF16, F16, F32, TensorType
+from pyllm.formats import BF16, F16, F32, TENSOR_TYPES, TensorType
 from pyllm.samplers import Dist, Greedy, SamplerChain, Temperature, TopK, TopP
 
-_TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+_TYPES = [kind.name for kind in TENSOR_TYPES.values() if ops.supports_type(kind.code)]
 _WIDTH, _ROWS, _EXPERTS, _HEAD_SIZE, _STATE_SIZE = 256, 32, 4, 32, 16
 # A prompt that goes beyond one span of attention, a few tokens, and enough single ones for a step to be replayed.
 _STEPS = [130, 3, 1, 1, 1]

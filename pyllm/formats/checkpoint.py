@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,8 +83,19 @@ class Checkpoint:
     """The size of all the files that hold the tensors."""
     required: Mapping[str, bool] = field(default_factory=dict, repr=False)
     """Shell patterns for optional tensors, with whether a folder's settings call for them."""
+    key_types: Mapping[str, np.dtype[Any]] = field(default_factory=dict, repr=False)
+    """Those that a GGUF file gives its numbers."""
 
     @property
     def architecture(self) -> str:
         """The name of the model's family, which is also the prefix of its hyperparameters' keys."""
         return self.metadata.string("general.architecture")
+
+    def typed_values(self) -> dict[str, Any]:
+        """The metadata, with each number in the type that its file gave it."""
+        values = dict(self.metadata.items())
+        for key, kind in self.key_types.items():
+            with np.errstate(over="ignore"):
+                if (typed := np.array(values[key]).astype(kind)[()]) == values[key] or kind.kind == "f":
+                    values[key] = typed
+        return values

@@ -97,8 +97,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             if target.exists():
                 aside.chmod(stat.S_IMODE(target.stat().st_mode))
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            if not file.closed:  # Whoever closes it sees to this.
+                file.flush()
+                os.fsync(file.fileno())
         aside.replace(target)
     finally:
         with suppress(OSError):

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from io import BufferedReader
 from pathlib import Path
@@ -15,7 +16,7 @@ from pyllm.formats.checkpoint import Checkpoint
 from pyllm.formats.files import StrPath, opened, quoted, wrong_content
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.tensor_file import TensorEntry, TensorFile
-from pyllm.formats.tensor_types import RETIRED_TYPES, TENSOR_TYPES
+from pyllm.formats.tensor_types import TENSOR_TYPES, foreign_type
 
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
@@ -25,8 +26,8 @@ MAX_ENTRIES = 1 << 20
 MAX_DIMENSIONS = 4
 MAX_NESTING = 8
 
-_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+STRING, ARRAY = 8, 9
 _unpack_length = struct.Struct("<Q").unpack_from
 
 
@@ -62,7 +63,7 @@ def open_gguf(path: StrPath, *, mmap: bool = True, tensors: bool = True) -> Chec
         merged |= part.tensors
     if tensors and len(merged) != (expected := first.metadata.integer("split.tensors.count", len(merged))):
         raise ModelFileError(f"the parts of {quoted(first.path)} hold {len(merged)} tensors, not {expected}")
-    return Checkpoint(first.path, "gguf", first.metadata, merged, sum(part.file_bytes for part in parts))
+    return replace(first, tensors=merged, file_bytes=sum(part.file_bytes for part in parts))
 
 
 def part_names(name: str) -> list[str]:
@@ -88,7 +89,7 @@ def _open_part(path: Path, mapped: bool, with_tensors: bool) -> Checkpoint:
         if entry.offset % alignment:
             raise file.error(f"tensor {entry.name!r} is not aligned to {alignment} bytes")
     data_start = header.position + -header.position % alignment
-    return Checkpoint(path, "gguf", metadata, file.tensors(entries, data_start), file.size)
+    return Checkpoint(path, "gguf", metadata, file.tensors(entries, data_start), file.size, key_types=header.key_types)
 
 
 def _check_signature(path: Path, start: bytes) -> None:
@@ -114,6 +115,7 @@ class _Header:
         self._file = file
         self._stream = stream
         self._data = bytearray()
+        self.key_types: dict[str, np.dtype[Any]] = {}
         self.position = 8  # past the signature and the version
 
     def count(self, what: str) -> int:
@@ -128,7 +130,9 @@ class _Header:
             key = self._string()
             if key in values:
                 raise self._file.error(f"the key {key!r} appears twice")
-            values[key] = self._value(key, self._scalar("I"))
+            values[key] = self._value(key, code := self._scalar("I"))
+            if code in SCALARS:
+                self.key_types[key] = np.dtype(SCALARS[code])
         return values
 
     def tensor_entry(self) -> TensorEntry:
@@ -137,24 +141,24 @@ class _Header:
             raise self._file.error(f"tensor {name!r} claims to have {rank} dimensions")
         *dimensions, code, offset = struct.unpack(f"<{rank}QIQ", self._take(8 * rank + 12))
         if code not in TENSOR_TYPES:
-            kind = f"retired type {RETIRED_TYPES[code]}" if code in RETIRED_TYPES else "unknown type"
             raise UnsupportedError(
-                f"tensor {name!r} of {quoted(self._file.path)} has the {kind} (id {code}); use another quantization"
+                f"tensor {name!r} of {quoted(self._file.path)} has the {foreign_type(code)} (id {code}); "
+                "use another quantization"
             )
         return TensorEntry(name, TENSOR_TYPES[code], tuple(reversed(dimensions)), offset)
 
     def _value(self, key: str, code: int, depth: int = 0) -> Any:
-        if code in _SCALARS:
-            return self._scalar(_SCALARS[code])
-        if code == _STRING:
+        if code in SCALARS:
+            return self._scalar(SCALARS[code])
+        if code == STRING:
             return self._string()
-        if code != _ARRAY:
+        if code != ARRAY:
             raise self._file.error(f"the key {key!r} has the unknown value type {code}")
         code, count = self._scalar("I"), self._scalar("Q")
-        if code in _SCALARS:
-            element = np.dtype("<" + _SCALARS[code])
+        if code in SCALARS:
+            element = np.dtype("<" + SCALARS[code])
             return np.frombuffer(self._take(count * element.itemsize), element)
-        if code == _STRING:
+        if code == STRING:
             return self._strings(count)
         if depth == MAX_NESTING or count > MAX_ENTRIES:
             raise self._file.error(f"the key {key!r} holds too many nested arrays")

@@ -38,6 +38,19 @@ def joined(sources: Mapping[str, StoredTensor], quantization: Metadata) -> dict[
     return tensors
 
 
+def with_fp8_widened(tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """GGUF's FP8 matrices as BF16, which holds their values exactly. Their scales are tensors of their own."""
+
+    def widened(codes: StoredTensor) -> StoredTensor:
+        def load() -> NDArray[np.uint8]:
+            bits: NDArray[np.uint16] = _bfloat16_bits(_fp8_values()).astype("<u2")[codes.read()]
+            return bits.view(np.uint8)
+
+        return replace(codes, type=BF16, load=load)
+
+    return {name: widened(tensor) if tensor.type == _FP8 else tensor for name, tensor in tensors.items()}
+
+
 def _mxfp4(blocks: StoredTensor, scales: StoredTensor) -> StoredTensor:
     """Only bits move: here a byte holds elements 2i and 2i + 1 of a block, and in GGUF i and i + 16."""
     if (blocks.type, scales.type, blocks.shape) != (U8, U8, (*scales.shape, 16)):

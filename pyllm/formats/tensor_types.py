@@ -1,6 +1,8 @@
 """The element types of GGUF, whether or not the core can run them."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from pyllm.errors import ArgumentError
 
@@ -21,6 +23,11 @@ class TensorType:
             if candidate.name == str(name).upper():
                 return candidate
         raise ArgumentError(f"there is no tensor type named {name!r}")
+
+    @property
+    def bits(self) -> float:
+        """For each element."""
+        return 8 * self.block_bytes / self.block_size
 
     def row_bytes(self, columns: int) -> int:
         """The size of a row of `columns` elements, which must be a whole number of blocks."""
@@ -86,6 +93,20 @@ RETIRED_TYPES = {
     38: "IQ4_NL_8_8",
 }
 """The names of the ids that GGUF has withdrawn."""
+
+
+def fork_types() -> dict[int, str]:
+    """The names of the ids that only ik_llama.cpp has."""
+    text = Path(__file__).with_name("fork_types.txt").read_text(encoding="utf-8")
+    return {int(code): name for code, name in re.findall(r"(\d+)=(\w+)", text)}
+
+
+def foreign_type(code: int) -> str:
+    """What an id is that current GGUF lacks."""
+    if code in RETIRED_TYPES:
+        return f"retired type {RETIRED_TYPES[code]}"
+    return f"type {name}, which only ik_llama.cpp has" if (name := fork_types().get(code)) else "unknown type"
+
 
 F32 = TensorType.named("F32")
 F16 = TensorType.named("F16")

@@ -35,6 +35,7 @@ class Linear:
         )
         has_scale = "scale" in weights and weights.shape("scale") == (1,)  # A longer one is a family's own.
         self.scale = weights.floats("scale", 1) if has_scale else None
+        weights.unused.discard(weights.name("input_scale"))  # For activations in 4-bit floats, which we lack.
         self.bias = weights.optional("bias", *stack, outputs)
         self._adapters = weights.adapters
 
@@ -66,6 +67,7 @@ class ExpertLinear:
         self.name = weights.prefix
         self.matrices = weights.matrix(experts, outputs, inputs)
         self.scales = weights.per_expert("scale", experts, 1)
+        weights.unused.discard(weights.name("input_scale"))
         self.biases = weights.per_expert("bias", experts, outputs)
         self._adapters = weights.adapters
 

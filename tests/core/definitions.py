@@ -23,7 +23,7 @@ def rounded_for(matrix, x):
     """A quantized matrix meets activations of 8 bits. The codes are chosen in float32."""
     if matrix.kind not in QUANTIZED_TYPES:
         return x
-    blocks = np.asarray(x, np.float32).reshape(-1, block_size(matrix.kind))
+    blocks = np.asarray(x, np.float32).reshape(-1, 256 if block_size(matrix.kind) == 256 else 32)
     magnitudes = np.abs(blocks).max(-1, keepdims=True)
     magnitudes = np.maximum(magnitudes, np.abs(blocks[:, ::2] + blocks[:, 1::2]).max(-1, keepdims=True))
     return (np.rint(blocks * (127 / magnitudes)) * (magnitudes.astype(float) / 127)).reshape(x.shape)

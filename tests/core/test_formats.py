@@ -4,14 +4,15 @@ import functools
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as Type
+from gguf import quants
 
 from pyllm import _graph as ops
 from tests.core.harness import assert_same_bits, assert_within, each_backend, evaluate, get_backend, normal
 from tests.core.matrices import (
     HALF_OFFSETS,
     QUANTIZED_TYPES,
+    SIZES,
     TYPES,
     Matrix,
     block_size,
@@ -36,8 +37,15 @@ def test_the_tests_cover_every_supported_type():
 @each_of(QUANTIZED_TYPES)
 def test_random_blocks_decode_to_the_same_values(kind):
     random = np.random.default_rng(1)
-    blocks = random.integers(0, 256, (301, 3, GGML_QUANT_SIZES[kind][1]), np.uint8)
+    blocks = random.integers(0, 256, (301, 3, SIZES[kind][1]), np.uint8)
     matrix = from_blocks(kind, blocks, random.choice(FINITE_HALVES, (301, 3, factor_count(kind))))
+    assert_within(convert(matrix, Type.F32).view(np.float32), matrix.values, 0)
+
+
+def test_every_nvfp4_factor():
+    blocks = np.random.default_rng(1).integers(0, 256, (64, 36), np.uint8)
+    blocks[:, :4] = np.arange(256).reshape(64, 4)
+    matrix = Matrix(Type.NVFP4, blocks)
     assert_within(convert(matrix, Type.F32).view(np.float32), matrix.values, 0)
 
 
@@ -122,7 +130,7 @@ def test_encoders_do_not_hide_what_they_cannot_hold(kind, poison):
     assert get_backend(None).find_non_finite_row(convert(Matrix(Type.F32, values.view(np.uint8)), kind), kind, 64) == 1
 
 
-@each_of(TYPES)
+@each_of([kind for kind in TYPES if kind != Type.NVFP4])  # All of its bytes are finite.
 @pytest.mark.parametrize("poison", [np.nan, -np.inf])
 def test_the_first_non_finite_row_is_found(kind, poison):
     matrix, backend = random_matrix(np.random.default_rng(5), kind, 101, 768), get_backend(None, 3)
@@ -132,6 +140,9 @@ def test_the_first_non_finite_row_is_found(kind, poison):
     if kind == Type.MXFP4:
         poison_bytes = [0xFF]
     for row, block in (100, -1), (57, 1), (56, -1), (0, 0):
-        offset = (HALF_OFFSETS.get(kind) or [0])[block and -1]
-        matrix.data[row].reshape(-1, GGML_QUANT_SIZES[kind][1])[block, offset:][: len(poison_bytes)] = poison_bytes
+        own = matrix.data[row].reshape(-1, SIZES[kind][1])[block]
+        if kind == Type.IQ1_M:
+            from_blocks(kind, own[None], poison)
+        else:
+            own[(HALF_OFFSETS.get(kind) or [0])[block and -1] :][: len(poison_bytes)] = poison_bytes
         assert backend.find_non_finite_row(matrix.data, kind, 768) == row

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from gguf import GGML_QUANT_SIZES
 
 from pyllm import _graph as ops
 from tests.core.definitions import define
@@ -17,7 +16,7 @@ from tests.core.harness import (
     normal,
     product_bound,
 )
-from tests.core.matrices import QUANTIZED_TYPES, TYPES, Matrix, block_size, each_of, from_blocks, random_matrix
+from tests.core.matrices import QUANTIZED_TYPES, SIZES, TYPES, Matrix, block_size, each_of, from_blocks, random_matrix
 
 TOKEN_COUNTS = [*range(1, 19), 23, 24, 25, 31, 32, 33, 47, 48, 49, 63, 64, 65, 95, 97, 127, 128, 129, 193, 256, 257]
 
@@ -106,7 +105,7 @@ def test_a_matrix_for_each_head(name, kind):
 @each_of(QUANTIZED_TYPES)
 def test_extreme_codes_and_scales_do_not_overflow(kind):
     # Each row repeats one byte for its codes and one for its last bytes, where Q6_K has its signed scales.
-    size, block_bytes = GGML_QUANT_SIZES[kind]
+    size, block_bytes = SIZES[kind]
     fills = [(codes, last) for codes in (0x00, 0x7F, 0x80, 0xFF) for last in (codes, 0x7F, 0x80)]
     blocks = np.empty((len(fills), 1024 // size, block_bytes), np.uint8)
     for row, (codes, last) in zip(blocks, fills, strict=True):

@@ -110,14 +110,12 @@ def test_a_split_model(write, model):
         pyllm.load(first)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
-def test_quantize_gives_the_bits_of_a_file_with_those_types(write, kind):
+def test_q8_0_gives_the_bits_of_a_file_that_the_gguf_package_rounded(write):
     path, tensors = write(experts=4), {}
     for tensor in gguf.GGUFReader(path).tensors:
         if tensor.data.ndim > 1 and "ffn_gate_inp" not in tensor.name:
-            target = kind if tensor.name.startswith("blk") else "Q8_0"
-            tensors[tensor.name] = gguf.quantize(tensor.data, gguf.GGMLQuantizationType[target]), target
-    assert_array_equal(logits(pyllm.load(path, kind)), logits(pyllm.load(write(experts=4, tensors=tensors))))
+            tensors[tensor.name] = gguf.quantize(tensor.data, gguf.GGMLQuantizationType.Q8_0), "Q8_0"
+    assert_array_equal(logits(pyllm.load(path, "Q8_0")), logits(pyllm.load(write(experts=4, tensors=tensors))))
 
 
 @pytest.mark.parametrize("options", [{}, {"mmap": False}, {"repack": False}])

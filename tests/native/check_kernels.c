@@ -60,6 +60,13 @@ static void fill_block(struct run *run, pyllm_type type, char *block) {
         memcpy(block, &value, sizeof value);
     else if (type == PYLLM_MXFP4)
         block[0] = 122 + draw(run) % 4;
+    else if (type == PYLLM_NVFP4)
+        for (int group = 0; group < 4; group++)
+            block[group] = draw(run) % 32;
+    else if (type == PYLLM_IQ1_M) /* the top of its factor */
+        block[55] = (block[55] & 0x8f) | 0x20;
+    else if (type == PYLLM_Q2_K)
+        memcpy(block + 80, halves, sizeof halves);
     else if (format.lone_bytes || is_float(type))
         memcpy(block + lone_offset(format), halves, sizeof *halves);
     else

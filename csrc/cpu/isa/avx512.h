@@ -44,6 +44,10 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }
 
+INLINE words look_up_word(const uint32_t *table, words indices) {
+    return (words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+}
+
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     __m512i rows[4];
     UNROLLED

@@ -50,6 +50,10 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }
 
+INLINE words look_up_word(const uint32_t *table, words indices) {
+    return (words){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     words rows[4];
     UNROLLED

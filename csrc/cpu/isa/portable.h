@@ -83,6 +83,10 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return indices;
 }
 
+INLINE words look_up_word(const uint32_t *table, words indices) {
+    return (words){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+}
+
 /* Loads four consecutive words from each of LANES rows. Lane r of result w is word w of row r. */
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     EACH_LANE(lane, LANES) {

@@ -50,6 +50,10 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)_mm256_shuffle_epi8(entries, (__m256i)indices);
 }
 
+INLINE words look_up_word(const uint32_t *table, words indices) {
+    return (words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
+}
+
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     __m256i rows[4];
     UNROLLED

@@ -19,6 +19,7 @@ typedef void resolve_function(struct kernel *kernel, int64_t max_rows);
 resolve_function ISA(resolve_matmul), ISA(resolve_attention), ISA(resolve_expanded_attention), ISA(resolve_route);
 resolve_function ISA(resolve_group_norm), ISA(resolve_scan), ISA(resolve_sample);
 extern const struct selection ISA(selection);
+search_function ISA(search);
 
 /* Copies `count` floats, times `scale`. */
 INLINE void scale_vector(const float *source, float scale, float *target, int count) {

@@ -87,8 +87,9 @@ static void choose_pieces(struct work *work, const pyllm_weight *weight, int64_t
     work->panel_bytes = panel_bytes(type, weight->columns, PANEL_HEIGHT);
     work->piece_bytes = panel_bytes(type, work->piece_columns, PANEL_HEIGHT);
     work->piece_input_bytes = pyllm_row_bytes(activation_type(type), work->piece_columns);
-    /* Q6_K has its scales at the end of a block, so its reads run a whole block ahead. */
-    work->prefetch_bytes = PREFETCH_BYTES + (type == PYLLM_Q6_K ? panel_bytes(type, LARGEST_BLOCK, PANEL_HEIGHT) : 0);
+    /* Most large blocks have their scales at the end, so their reads run a whole block ahead. */
+    bool jumps = has_large_blocks(type) && type != PYLLM_Q4_K && type != PYLLM_Q5_K && type != PYLLM_IQ4_XS;
+    work->prefetch_bytes = PREFETCH_BYTES + jumps * panel_bytes(type, LARGEST_BLOCK, PANEL_HEIGHT);
 }
 
 static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED int threads) {

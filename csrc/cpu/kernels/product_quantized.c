@@ -20,15 +20,18 @@ enum {
     RUN = 32, /* the columns in one turn of the inner loop */
 };
 
-INLINE int group_count(pyllm_type type) { return format_of(type).block_size / format_of(type).group_size; }
-
 /* What the products need of a block. Unpacked, it is these fields in this order, each as PANEL_VECTORS vectors. */
 enum field { FACTOR, OFFSET, SCALE, MINIMUM_PAIR, CODES, END };
 
 INLINE int field_start(pyllm_type type, enum field field) {
-    int groups = group_count(type) > 1 ? group_count(type) : 0, quads = format_of(type).block_size / 4;
-    return smaller(field, SCALE) + (field > SCALE) * groups + (field > MINIMUM_PAIR) * groups / 2 +
-           (field > CODES) * quads;
+    int scales = has_large_blocks(type) ? block_groups(type) : 0, factors = scales ? 1 : block_groups(type);
+    return smaller(field, SCALE) * factors + (field > SCALE) * scales + (field > MINIMUM_PAIR) * scales / 2 +
+           (field > CODES) * format_of(type).block_size / 4;
+}
+
+/* How many quads are summed before their sum is widened or scaled. */
+INLINE int chain_length(pyllm_type type) {
+    return smaller(smaller(RUN, format_of(type).group_size) / 4, dot_capacity(format_of(type).code_bits));
 }
 
 struct block {
@@ -47,10 +50,10 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
     /* Signed bytes hold narrower codes as they are, and 8-bit ones less 128. */
     bool recenter = DOT_TAKES_SIGNED_CODES && format_of(type).code_bits == 8;
     switch (field) {
-    case FACTOR: return (words)unpack_factor(type, view);
+    case FACTOR: return (words)unpack_factor(type, view, index);
     case OFFSET:
-        return (words)(recenter ? unpack_offset(type, view) + 128 * unpack_factor(type, view)
-                                : unpack_offset(type, view));
+        return (words)(recenter ? unpack_offset(type, view, index) + 128 * unpack_factor(type, view, index)
+                                : unpack_offset(type, view, index));
     case SCALE: return dot_scale(unpack_scales(type, view, index / 4), index % 4);
     case MINIMUM_PAIR: return pair_of_bytes(unpack_minimums(type, view, index / 2), index % 2 * 2, index % 2 * 2 + 1);
     default: return unpack_codes(type, view, index) ^ EACH_BYTE(recenter ? 0x80 : 0);
@@ -88,15 +91,15 @@ INLINE void sum_quads(struct block block, int run, int first_quad, int count, in
     }
 }
 
-/* A block of 32 columns with one scale. `offset` leads to its activations. */
-INLINE void multiply_plain(struct block block, int tokens, const char *const x[], size_t offset,
-                           reals sums[][PANEL_VECTORS]) {
-    const int chain = smaller(8, dot_capacity(format_of(block.type).code_bits));
+/* One run of a small block, all of whose columns have the same factor. `offset` leads to its activations. */
+INLINE void multiply_plain_run(struct block block, int run, int tokens, const char *const x[], size_t offset,
+                               reals sums[][PANEL_VECTORS]) {
     integers totals[TILE_TOKENS][PANEL_VECTORS] = {0};
     UNROLLED
-    for (int first = 0; first < 8; first += chain) {
+    for (int first = 0; first < RUN / 4; first += chain_length(block.type)) {
         words partials[TILE_TOKENS][PANEL_VECTORS];
-        sum_quads(block, 0, first, chain, tokens, x, offset + offsetof(struct activation_32, codes), partials, totals);
+        sum_quads(block, run, first, chain_length(block.type), tokens, x,
+                  offset + offsetof(struct activation_32, codes), partials, totals);
     }
     EACH_SUM(token, vector, tokens) {
         const struct activation_32 *activations = (const void *)(x[token] + offset);
@@ -106,11 +109,35 @@ INLINE void multiply_plain(struct block block, int tokens, const char *const x[]
     }
 }
 
-/* One run of a block of 256 columns. */
+/* The same for a run of two groups. The activations have no sum for each, so a product with the code for zero makes it.
+ */
+INLINE void multiply_split_run(struct block block, int run, int tokens, const char *const x[], size_t offset,
+                               reals sums[][PANEL_VECTORS]) {
+    const words zeros = (words){0} + EACH_BYTE(format_of(block.type).zero);
+    UNROLLED
+    for (int half = 0; half < 2; half++) {
+        words partials[TILE_TOKENS][PANEL_VECTORS], excess;
+        sum_quads(block, run, 4 * half, 4, tokens, x, offset + offsetof(struct activation_32, codes), partials, NULL);
+        EACH_SUM(token, vector, tokens) {
+            const struct activation_32 *activations = (const void *)(x[token] + offset);
+            if (vector == 0) {
+                excess = dot_start(zeros, (const char *)activations->codes, 4 * half);
+                UNROLLED
+                for (int quad = 1; quad < 4; quad++)
+                    excess = dot_continue(excess, zeros, (const char *)activations->codes, 4 * half + quad);
+            }
+            reals factor = (reals)read_field(block, FACTOR, 2 * run + half, vector) * activations->factor;
+            integers total = dot_widen(partials[token][vector]) - dot_widen(excess);
+            sums[token][vector] = multiply_add(factor, to_reals(total), sums[token][vector]);
+        }
+    }
+}
+
+/* One run of a large block. */
 INLINE void multiply_run(struct block block, int run, int tokens, const char *const x[], size_t offset,
                          integers totals[][PANEL_VECTORS]) {
     const struct format format = format_of(block.type);
-    const int chain = smaller(format.group_size / 4, dot_capacity(format.code_bits));
+    const int chain = chain_length(block.type);
     UNROLLED
     for (int quad = 0; quad < RUN / 4; quad += chain) {
         int group = run * (RUN / format.group_size) + 4 * quad / format.group_size;
@@ -129,7 +156,7 @@ INLINE void multiply_run(struct block block, int run, int tokens, const char *co
 /* Adds the minimums' share to the `totals` of all of a block's runs, and folds both into the sums. */
 INLINE void fold_runs(struct block block, int tokens, const char *const x[], size_t offset,
                       integers totals[][PANEL_VECTORS], reals sums[][PANEL_VECTORS]) {
-    const int groups = group_count(block.type);
+    const int groups = block_groups(block.type);
     EACH_SUM(token, vector, tokens) {
         const struct activation_256 *activations = (const void *)(x[token] + offset);
         const int16_t *group_sums = groups == 8 ? activations->sums_of_32 : activations->sums_of_16;
@@ -159,9 +186,18 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
     size_t offset = piece->input_offset;
     const char *upcoming = piece->upcoming;
     for (int blocks = piece->columns / format.block_size; blocks > 0; blocks--) {
-        if (runs == 1) {
-            block.is_unpacked ? advance(lookahead) : prefetch_lines(upcoming, packed_bytes);
-            multiply_plain(block, tokens, x, offset, sums);
+        if (!has_large_blocks(block.type)) {
+            if (!block.is_unpacked)
+                prefetch_lines(upcoming, packed_bytes);
+            UNROLLED
+            for (int run = 0; run < runs; run++, offset += sizeof(struct activation_32)) {
+                if (block.is_unpacked)
+                    advance(lookahead);
+                if (format.group_size < RUN)
+                    multiply_split_run(block, run, tokens, x, offset, sums);
+                else
+                    multiply_plain_run(block, run, tokens, x, offset, sums);
+            }
         } else {
             integers totals[TILE_TOKENS][PANEL_VECTORS];
             EACH_SUM(token, vector, tokens) { totals[token][vector] = (integers){0}; }
@@ -182,10 +218,10 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
                 }
             }
             fold_runs(block, tokens, x, offset, totals, sums);
+            offset += sizeof(struct activation_256);
         }
         block.data = (const char *)block.data + (block.is_unpacked ? unpacked_bytes : packed_bytes);
         upcoming += packed_bytes;
-        offset += format_of(activation_type(block.type)).block_bytes;
     }
     EACH_SUM(token, vector, tokens) { store_sum(piece, &rows[token], vector, sums[token][vector]); }
 }
@@ -197,6 +233,17 @@ INLINE void unpack_field(struct block block, enum field field, words *restrict u
     }
 }
 
+/* Both quads of an octet are read before either is written, so that they share their look-up in a codebook. */
+INLINE void unpack_octets(struct block block, words *restrict unpacked) {
+    EACH_SUM(octet, vector, format_of(block.type).block_size / 8) {
+        words first = read_field(block, CODES, 2 * octet, vector),
+              second = read_field(block, CODES, 2 * octet + 1, vector);
+        words *target = unpacked + (field_start(block.type, CODES) + 2 * octet) * PANEL_VECTORS + vector;
+        target[0] = first;
+        target[PANEL_VECTORS] = second;
+    }
+}
+
 INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, words *restrict unpacked) {
     for (int blocks = columns / format_of(type).block_size; blocks > 0; blocks--) {
         struct block block = {type, false, panel};
@@ -204,7 +251,7 @@ INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, wor
         unpack_field(block, OFFSET, unpacked);
         unpack_field(block, SCALE, unpacked);
         unpack_field(block, MINIMUM_PAIR, unpacked);
-        unpack_field(block, CODES, unpacked);
+        unpack_octets(block, unpacked);
         panel += format_of(type).block_bytes * PANEL_HEIGHT;
         unpacked += field_start(type, END) * PANEL_VECTORS;
     }
@@ -216,6 +263,16 @@ INLINE void multiply_many(pyllm_type type, const words *unpacked, const struct p
     EACH_TILE(rows, count, TILE_TOKENS, TILE);
 }
 
+/* Many formats look the same once they are unpacked, and use the first one's kernel for that. */
+INLINE pyllm_type first_alike(pyllm_type type) {
+#define RETURN_IF_ALIKE(TYPE)                                                                                   \
+    if (format_of(TYPE).block_size == format_of(type).block_size && block_groups(TYPE) == block_groups(type) && \
+        chain_length(TYPE) == chain_length(type))                                                               \
+        return TYPE;
+    QUANTIZED_TYPES(RETURN_IF_ALIKE)
+    return type;
+}
+
 #define DEFINE_KERNELS(TYPE)                                                                                  \
     static void one_##TYPE(const char *panel, const struct piece *piece, const struct product_row *row) {     \
         multiply_piece((struct block){TYPE, false, panel}, 1, piece, row, NULL);                              \
@@ -225,16 +282,16 @@ INLINE void multiply_many(pyllm_type type, const words *unpacked, const struct p
     }                                                                                                         \
     static void many_##TYPE(const words *unpacked, const struct piece *piece, const struct product_row *rows, \
                             int count, struct lookahead lookahead) {                                          \
-        multiply_many(TYPE, unpacked, piece, rows, count, lookahead);                                         \
+        if (first_alike(TYPE) == TYPE)                                                                        \
+            multiply_many(TYPE, unpacked, piece, rows, count, lookahead);                                     \
+        else                                                                                                  \
+            kernels_of[first_alike(TYPE)].multiply_many(unpacked, piece, rows, count, lookahead);             \
     }
+static const struct product_kernels kernels_of[PYLLM_A8_32];
 QUANTIZED_TYPES(DEFINE_KERNELS)
 
-struct product_kernels ISA(quantized_products)(pyllm_type type) {
-    int columns = PIECE_BYTES / PANEL_HEIGHT;
-    switch (type) {
-#define SELECT(TYPE) \
-    case TYPE: return (struct product_kernels){columns, RUN, TILE_TOKENS, one_##TYPE, unpack_##TYPE, many_##TYPE};
-        QUANTIZED_TYPES(SELECT)
-    default: return (struct product_kernels){0};
-    }
-}
+#define LIST_KERNELS(TYPE) \
+    [TYPE] = {PIECE_BYTES / PANEL_HEIGHT, RUN, TILE_TOKENS, one_##TYPE, unpack_##TYPE, many_##TYPE},
+static const struct product_kernels kernels_of[PYLLM_A8_32] = {QUANTIZED_TYPES(LIST_KERNELS)};
+
+struct product_kernels ISA(quantized_products)(pyllm_type type) { return kernels_of[type]; }

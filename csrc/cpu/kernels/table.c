@@ -42,5 +42,5 @@ static void interleave(const pyllm_weight *weight, const char *rows, int height,
 }
 
 const struct instruction_set ISA(kernels) = {
-    PANEL_HEIGHT, resolve, interleave, &ISA(selection), ISA(probe_products), ISA(probe_reads),
+    PANEL_HEIGHT, resolve, interleave, &ISA(selection), ISA(search), ISA(probe_products), ISA(probe_reads),
 };

@@ -33,6 +33,8 @@ DEVICE words look_up_bytes(const uint8_t table[16], words indices) {
     return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
 }
 
+DEVICE words look_up_word(const uint32_t *table, words index) { return table[index]; }
+
 #pragma push_macro("INLINE")
 #undef INLINE
 #define INLINE static DEVICE
@@ -51,14 +53,11 @@ DEVICE block_view block_in(pyllm_type type, const char *segment, int row, int bl
 }
 
 // In the other formats, the offset only moves the codes' zero, which is done exactly, to the integers.
-INLINE bool has_offset(pyllm_type type) { return !format_of(type).lone_bytes; }
+INLINE bool has_offset(pyllm_type type) { return !format_of(type).zero; }
 
 DEVICE words signed_codes(pyllm_type type, block_view block, int quad) {
     words codes = unpack_codes(type, block, quad);
-    if (has_offset(type))
-        return codes;
-    int zero = type == PYLLM_MXFP4 ? int(MXFP4_ZERO) : 1 << (format_of(type).code_bits - 1);
-    return (codes + EACH_BYTE(128 - zero)) ^ EACH_BYTE(128);
+    return has_offset(type) ? codes : signed_bytes(codes, format_of(type).zero);
 }
 
 DEVICE int signed_byte(words word, int index) { return int8_t(word >> 8 * index); }
@@ -77,8 +76,8 @@ DEVICE float weight_at(const Matrices &weights, int matrix, int row, int column)
     const char *segment = start + row / STRIP * weights.stride + int64_t(column / SEGMENT) * segment_bytes(type);
     block_view block = block_in(type, segment, row % STRIP, column % SEGMENT / layout.block_size);
     int index = column % layout.block_size, group = index / layout.group_size;
-    float factor = unpack_factor(type, block), offset = unpack_offset(type, block);
-    if (layout.block_size > layout.group_size) {
+    float factor = unpack_factor(type, block, group), offset = unpack_offset(type, block, group);
+    if (has_large_blocks(type)) {
         factor *= signed_byte(unpack_scales(type, block, group / 4), group % 4);
         offset *= signed_byte(unpack_minimums(type, block, group / 4), group % 4);
     }

@@ -28,10 +28,10 @@ __global__ void pack(pyllm_type type, const char *rows, int row_count, int colum
     int blocks = segment_blocks(type), block = unit % blocks, own = row % STRIP;
     char *segment = packed + row / STRIP * gpu_stride(type, columns) + unit / blocks * segment_bytes(type);
     source += unit * layout.block_bytes;
-    for (int word = 0; word < layout.word_count; word++) {
+    for (int word = 0; word < segment_words(type) / blocks; word++) {
         int at = block * layout.word_count + word;
         move_bytes(segment + 16 * (at / 4 * STRIP + own) + at % 4 * 4, source + layout.words_offset + 4 * word, 4,
-                   is_present);
+                   is_present && word < layout.word_count);
     }
     move_bytes(segment + 4 * STRIP * segment_words(type) + (own * blocks + block) * layout.lone_bytes,
                source + lone_offset(layout), layout.lone_bytes, is_present);

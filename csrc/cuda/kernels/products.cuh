@@ -104,25 +104,36 @@ DEVICE void store_tile(const Task &task, int first_row, int first_member, const 
 
 // ---- Terms ----
 
-// Adds a block of 32 to its segment's term.
-template <pyllm_type TYPE>
-DEVICE float add_block(float term, float factor, float offset, float dot, float2 activation) {
+// Small blocks are multiplied in parts that have one factor on either side: runs of 32, or their halves.
+INLINE int part_size(pyllm_type type) { return smaller(32, format_of(type).group_size); }
+
+// Adds such a part to its segment's term.
+template <pyllm_type TYPE> DEVICE float add_part(float term, float factor, float offset, float dot, float2 activation) {
     term = fmaf(factor * activation.x, dot, term);
     return has_offset(TYPE) ? fmaf(offset, activation.y, term) : term;
 }
 
-// The term of a block of 256. `sums` are those of the activations' groups, in 16 bits.
+// The term of a large block.
 template <pyllm_type TYPE>
-DEVICE float block_term(float factor, float offset, int dot, uint2 minimums, uint4 sums, float activation_factor) {
+DEVICE float block_term(float factor, float offset, int dot, const uint32_t (&minimums)[4], const activation_256 &x) {
     if (!has_offset(TYPE))
-        return activation_factor * (factor * float(dot));
-    int low = __dp2a_hi(int(sums.y), int(minimums.x), __dp2a_lo(int(sums.x), int(minimums.x), 0));
-    int all = __dp2a_hi(int(sums.w), int(minimums.y), __dp2a_lo(int(sums.z), int(minimums.y), low));
-    return activation_factor * fmaf(factor, float(dot), offset * float(all));
+        return x.factor * (factor * float(dot));
+    const uint4 *sums = reinterpret_cast<const uint4 *>(block_groups(TYPE) == 8 ? x.sums_of_32 : x.sums_of_16);
+    int total = 0;
+    UNROLLED
+    for (int eight = 0; eight < block_groups(TYPE) / 8; eight++) {
+        uint4 pairs = sums[eight];
+        int low = minimums[2 * eight], high = minimums[2 * eight + 1];
+        total = __dp2a_hi(int(pairs.y), low, __dp2a_lo(int(pairs.x), low, total));
+        total = __dp2a_hi(int(pairs.w), high, __dp2a_lo(int(pairs.z), high, total));
+    }
+    return x.factor * fmaf(factor, float(dot), offset * float(total));
 }
 
-DEVICE uint2 minimums_of(pyllm_type type, block_view block) {
-    return make_uint2(unpack_minimums(type, block, 0), unpack_minimums(type, block, 1));
+DEVICE void read_minimums(pyllm_type type, block_view block, uint32_t (&minimums)[4]) {
+    UNROLLED
+    for (int word = 0; word < 4; word++)
+        minimums[word] = word < block_groups(type) / 4 ? unpack_minimums(type, block, word) : 0;
 }
 
 // ---- A few vectors ----

@@ -25,22 +25,24 @@ template <pyllm_type TYPE> struct RowSegment {
         return {data, 4, unsigned(index * format_of(TYPE).word_count), lones[index]};
     }
 
-    DEVICE float times(const activation_32 *activations, int blocks) const {
+    DEVICE float times(const activation_32 *activations, int runs) const {
+        const int size = part_size(TYPE), block_size = format_of(TYPE).block_size;
         float term = 0;
         UNROLLED
-        for (int index = 0; index < SEGMENT / 32; index++) {
-            if (index >= blocks)
+        for (int column = 0; column < SEGMENT; column += size) {
+            if (column / 32 >= runs)
                 break;
-            const activation_32 &x = activations[index];
-            int dot = 0;
+            const activation_32 &x = activations[column / 32];
+            const block_view own = block(column / block_size);
+            int dot = 0, quad = column % block_size / 4, group = column % block_size / format_of(TYPE).group_size;
             UNROLLED
-            for (int pair = 0; pair < 4; pair++) {
-                uint2 codes = reinterpret_cast<const uint2 *>(x.codes)[pair];
-                dot = __dp4a(int(signed_codes(TYPE, block(index), 2 * pair)), int(codes.x), dot);
-                dot = __dp4a(int(signed_codes(TYPE, block(index), 2 * pair + 1)), int(codes.y), dot);
+            for (int pair = 0; pair < size / 8; pair++) {
+                uint2 codes = reinterpret_cast<const uint2 *>(x.codes + column % 32)[pair];
+                dot = __dp4a(int(signed_codes(TYPE, own, quad + 2 * pair)), int(codes.x), dot);
+                dot = __dp4a(int(signed_codes(TYPE, own, quad + 2 * pair + 1)), int(codes.y), dot);
             }
-            term = add_block<TYPE>(term, unpack_factor(TYPE, block(index)), unpack_offset(TYPE, block(index)), dot,
-                                   *reinterpret_cast<const float2 *>(&x));
+            term = add_part<TYPE>(term, unpack_factor(TYPE, own, group), unpack_offset(TYPE, own, group), dot,
+                                  *reinterpret_cast<const float2 *>(&x));
         }
         return term;
     }
@@ -61,8 +63,9 @@ template <pyllm_type TYPE> struct RowSegment {
             }
             total += dot * signed_byte(unpack_scales(TYPE, block(0), group / 4), group % 4);
         }
-        return block_term<TYPE>(unpack_factor(TYPE, block(0)), unpack_offset(TYPE, block(0)), total,
-                                minimums_of(TYPE, block(0)), *reinterpret_cast<const uint4 *>(x.sums_of_32), x.factor);
+        uint32_t minimums[4];
+        read_minimums(TYPE, block(0), minimums);
+        return block_term<TYPE>(unpack_factor(TYPE, block(0), 0), unpack_offset(TYPE, block(0), 0), total, minimums, x);
     }
 };
 

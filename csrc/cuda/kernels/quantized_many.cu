@@ -35,28 +35,30 @@ template <pyllm_type TYPE> DEVICE void fetch_vectors(const Task &task, int segme
 
 // A lane's share of a strip's segment. Index 0 or 1 of each array is for its upper or its lower row.
 template <pyllm_type TYPE> struct Fragments {
-    uint32_t codes[RUNS][4], scales[2][4];
-    float factors[2][RUNS], offsets[2][RUNS];
-    uint2 minimums[2];
+    uint32_t codes[RUNS][4], scales[2][4], minimums[2][4];
+    float factors[2][2 * RUNS], offsets[2][2 * RUNS]; // the compiler drops what a type does not use
 
     DEVICE explicit Fragments(const char *segment) {
-        const int blocks = segment_blocks(TYPE), runs = RUNS / blocks;
+        const int blocks = segment_blocks(TYPE), runs = RUNS / blocks, groups = blocks > 1 ? block_groups(TYPE) : 1;
         UNROLLED
         for (int half = 0; half < 2; half++) {
             UNROLLED
             for (int index = 0; index < blocks; index++) {
                 block_view block = block_in(TYPE, segment, fragment_row() + 8 * half, index);
-                factors[half][index] = unpack_factor(TYPE, block);
-                offsets[half][index] = unpack_offset(TYPE, block);
+                UNROLLED
+                for (int group = 0; group < groups; group++) {
+                    factors[half][index * groups + group] = unpack_factor(TYPE, block, group);
+                    offsets[half][index * groups + group] = unpack_offset(TYPE, block, group);
+                }
                 UNROLLED
                 for (int piece = 0; piece < 2 * runs; piece++)
                     codes[index * runs + piece / 2][piece % 2 * 2 + half] =
                         signed_codes(TYPE, block, 4 * piece | fragment_pair());
                 if (blocks > 1)
                     continue;
-                minimums[half] = minimums_of(TYPE, block);
+                read_minimums(TYPE, block, minimums[half]);
                 UNROLLED
-                for (int word = 0; word < SEGMENT / format_of(TYPE).group_size / 4; word++)
+                for (int word = 0; word < block_groups(TYPE) / 4; word++)
                     scales[half][word] = unpack_scales(TYPE, block, word);
             }
         }
@@ -82,23 +84,25 @@ template <pyllm_type TYPE> struct Fragments {
         UNROLLED
         for (int index = 0; index < 4; index++) {
             const auto &x = *reinterpret_cast<const activation_256 *>(own + index % 2 * VECTOR_BYTES);
-            sums[index] +=
-                segment_blocks(TYPE) > 1
-                    ? terms[index]
-                    : block_term<TYPE>(factors[index / 2][0], offsets[index / 2][0], totals[index], minimums[index / 2],
-                                       *reinterpret_cast<const uint4 *>(x.sums_of_32), x.factor);
+            sums[index] += segment_blocks(TYPE) > 1 ? terms[index]
+                                                    : block_term<TYPE>(factors[index / 2][0], offsets[index / 2][0],
+                                                                       totals[index], minimums[index / 2], x);
         }
     }
 
+    // Adds the products of a run, or of one of its halves, to `dots`.
+    DEVICE void multiply_part(int run, int part, uint32_t low, uint32_t high, int (&dots)[4]) const {
+        if (part_size(TYPE) == 32)
+            mma_s8_k32(dots, codes[run], low, high);
+        else
+            mma_s8_k16(dots, codes[run][2 * part], codes[run][2 * part + 1], part ? high : low);
+    }
+
     DEVICE void add_scaled_run(int run, uint32_t low, uint32_t high, int (&totals)[4]) const {
-        const int groups = 32 / format_of(TYPE).group_size;
         UNROLLED
-        for (int part = 0; part < groups; part++) {
-            int dots[4] = {}, group = run * groups + part;
-            if (groups == 1)
-                mma_s8_k32(dots, codes[run], low, high);
-            else
-                mma_s8_k16(dots, codes[run][2 * part], codes[run][2 * part + 1], part ? high : low);
+        for (int part = 0; part < 32 / part_size(TYPE); part++) {
+            int dots[4] = {}, group = 32 * run / part_size(TYPE) + part;
+            multiply_part(run, part, low, high, dots);
             UNROLLED
             for (int index = 0; index < 4; index++)
                 totals[index] += dots[index] * signed_byte(scales[index / 2][group / 4], group % 4);
@@ -109,21 +113,28 @@ template <pyllm_type TYPE> struct Fragments {
         // A small integer that is added to these bits is added to the float, which is cheaper than converting it.
         constexpr float SHIFT = 0x1.8p23f;
         const int bits = __float_as_int(SHIFT);
-        int dots[4] = {bits, bits, bits, bits};
-        mma_s8_k32(dots, codes[run], low, high);
         UNROLLED
-        for (int index = 0; index < 4; index++)
-            terms[index] = add_block<TYPE>(
-                terms[index], factors[index / 2][run], offsets[index / 2][run], __int_as_float(dots[index]) - SHIFT,
-                reinterpret_cast<const float2 *>(own + index % 2 * VECTOR_BYTES + SEGMENT)[run]);
+        for (int part = 0; part < 32 / part_size(TYPE); part++) {
+            int dots[4] = {bits, bits, bits, bits}, group = 32 * run / format_of(TYPE).group_size + part;
+            multiply_part(run, part, low, high, dots);
+            UNROLLED
+            for (int index = 0; index < 4; index++)
+                terms[index] =
+                    add_part<TYPE>(terms[index], factors[index / 2][group], offsets[index / 2][group],
+                                   __int_as_float(dots[index]) - SHIFT,
+                                   reinterpret_cast<const float2 *>(own + index % 2 * VECTOR_BYTES + SEGMENT)[run]);
+        }
     }
 };
 
-// An offset for each block of 32 takes more registers than two blocks of threads would leave.
+// Two floats for each run take more registers than two blocks of threads would leave.
+constexpr int resident_blocks(pyllm_type type) {
+    return type == PYLLM_Q4_1 || type == PYLLM_Q5_1 || type == PYLLM_NVFP4 ? 1 : 2;
+}
+
 template <pyllm_type TYPE>
-__global__ __launch_bounds__(MOST_WARPS *WARP, TYPE == PYLLM_Q4_1 || TYPE == PYLLM_Q5_1
-                                                   ? 1
-                                                   : 2) void quantized_many(const __grid_constant__ Products products) {
+__global__ __launch_bounds__(MOST_WARPS *WARP,
+                             resident_blocks(TYPE)) void quantized_many(const __grid_constant__ Products products) {
     const Task task = find_task(products);
     if (task.batch.count == 0)
         return;

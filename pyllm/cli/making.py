@@ -1,0 +1,93 @@
+"""`pyllm convert` and `pyllm quantize`."""
+
+import dataclasses
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import pyllm
+from pyllm.cli.options import AsJson, OverrideKv, Plugins, Source, pairs
+from pyllm.cli.terminal import write_facts, write_json, write_table
+from pyllm.conversion.plan import Options
+from pyllm.errors import ArgumentError
+from pyllm.formats.mixes import MIXES
+
+_MIXES = ", ".join(MIXES)
+
+
+@dataclass(frozen=True)
+class Making:
+    """What to read, and how to write it."""
+
+    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF file, a Hugging Face folder or org/repo.")]
+    size: Annotated[str | None, Option(help="In place of a mix: fit this size, such as 900M or 4.5G.")] = None
+    imatrix: Annotated[Path | None, Option(metavar="FILE", help="An importance matrix.")] = None
+    tensor_type: Annotated[
+        list[str] | None, Option(metavar="PATTERN=TYPE", help="Such as attn_v=q8_0 or 'blk.0.*=q6_k'. Repeatable.")
+    ] = None
+    output_tensor_type: Annotated[str | None, Option(metavar="TYPE", help="For output.weight.")] = None
+    token_embedding_type: Annotated[str | None, Option(metavar="TYPE", help="For token_embd.weight.")] = None
+    allow_requantize: Annotated[bool, Option("--allow-requantize", help="Accept a quantized model.")] = False
+    allow_no_imatrix: Annotated[bool, Option("--allow-no-imatrix", help="Accept 2 bits without an imatrix.")] = False
+    split_size: Annotated[
+        str | None, Option("--split-size", "--split-max-size", help="Write parts of at most this size, such as 4G.")
+    ] = None
+    threads: Annotated[int, Option("--threads", "-t", min=-1, help="0 or -1: one for each usable core.")] = 0
+    dry_run: Annotated[bool, Option("--dry-run", help="List each tensor's type, and write nothing.")] = False
+    override_kv: OverrideKv = None
+    plugin: Plugins = None
+    as_json: AsJson = False
+
+    def prepare(self) -> dict[str, Any]:
+        """The options of the Python function."""
+        source = Source(self.model, None, self.override_kv, self.plugin)
+        source.import_plugins()
+        named = {"output": self.output_tensor_type, "token_embd": self.token_embedding_type}
+        options: Options = {
+            "size": self.size,
+            "imatrix": self.imatrix,
+            "tensor_types": {name: kind for name, kind in named.items() if kind}
+            | pairs("--tensor-type", self.tensor_type),
+            "allow_requantize": self.allow_requantize,
+            "allow_no_imatrix": self.allow_no_imatrix,
+            "split_size": self.split_size,
+            "threads": max(self.threads, 0) or None,
+            "dry_run": self.dry_run,
+        }
+        return {**options, "overrides": source.overrides}
+
+    def report(self, written: pyllm.Written) -> None:
+        paths = list(map(os.fspath, written.paths))
+        if self.as_json:
+            write_json(dataclasses.asdict(written) | {"paths": paths, "bits_per_weight": written.bits_per_weight})
+            return
+        if self.dry_run:
+            rows = [
+                [each.name, each.source_type, each.type, " × ".join(map(str, each.shape)), f"{each.nbytes:,}"]
+                for each in written.tensors
+            ]
+            write_table(rows, ["tensor", "from", "to", "shape", "bytes"], words=3)
+        counts = Counter(each.type for each in written.tensors)
+        write_facts(
+            {
+                "would write" if self.dry_run else "wrote": ", ".join(paths),
+                "size": f"{written.nbytes:,} bytes, {written.bits_per_weight:.2f} bits for each weight",
+                "tensors": ", ".join(f"{count} {kind}" for kind, count in counts.most_common()),
+            }
+        )
+
+
+def quantize(
+    *,
+    making: Making,
+    output: Annotated[str, Argument(metavar="OUTPUT", help="The GGUF file to write.")],
+    mix: Annotated[str | None, Argument(metavar="MIX", help=f"One of {_MIXES}.")] = None,
+) -> None:
+    """Write a model as a quantized GGUF file."""
+    if mix is None and output.upper() in MIXES:
+        raise ArgumentError(f"name the file to write before the mix: pyllm quantize MODEL OUTPUT.gguf {output}")
+    making.report(pyllm.quantize(making.model, output, mix, **making.prepare()))

@@ -1,0 +1,1 @@
+"""Making model files, and judging them: `convert`, `imatrix`, `quantize` and `perplexity`."""
