@@ -46,6 +46,7 @@ def test_every_family_covers_its_matrices(test_data, tmp_path):
             written = pyllm.quantize(path, tmp_path / "out.gguf", "Q8_0", imatrix=result)
             claims = pyllm.load(path)._network.weights.claims
         quantized = {each.name for each in written.tensors if each.wanted_type == "Q8_0"}
+        quantized -= {"dense_2.weight", "dense_3.weight"}  # They come after pooling.
         assert {name for name in quantized & claims.keys() if claims[name].is_multiplied} == result.entries.keys(), (
             path.name
         )

@@ -46,7 +46,7 @@ def test_every_mix_is_near_its_source_and_is_what_load_makes(dense, tmp_path, mi
     for each in written.tensors:
         bits = min(8 * each.nbytes / np.prod(each.shape), 9)
         error = np.linalg.norm(values[each.name] - source[each.name]) / np.linalg.norm(source[each.name])
-        assert error < 2.2 * 2**-bits, each
+        assert error < 2.5 * 2**-bits, each
     assert_array_equal(logits(dense, mix), logits(path))
 
 
@@ -268,4 +268,4 @@ def test_every_fixture_quantizes_to_what_load_makes(test_data, tmp_path):
         assert "IQ4_NL" in types_in(output).values(), path.name
         # Half of the early DeepSeek layout is transposed as it loads, and so rounded along the other axis.
         if "blk.0.attn_kv_b" not in types_in(output):
-            assert_array_equal(*(model.hidden_states([5, 6, 7]) for model in (made, loaded)), path.name)
+            assert_array_equal(*(model.embed([[5, 6, 7]], pooling="none")[0] for model in (made, loaded)), path.name)

@@ -11,7 +11,22 @@ from tests.core.harness import TUNED, get_backend, normal
 from tests.core.matrices import Matrix, block_size, each_of
 
 # The mean squared error that llama.cpp's encoders (b9222) make on normal values.
-LLAMA_CPP_ERRORS = {}
+LLAMA_CPP_ERRORS = {
+    Type.Q8_0: 2.833e-5,
+    Type.Q4_0: 0.007314,
+    Type.Q4_1: 0.006039,
+    Type.Q5_0: 0.001802,
+    Type.Q5_1: 0.001421,
+    Type.IQ4_NL: 0.005712,
+    Type.Q2_K: 0.08795,
+    Type.Q3_K: 0.02246,
+    Type.Q4_K: 0.005035,
+    Type.Q5_K: 0.001288,
+    Type.Q6_K: 0.0003089,
+    Type.IQ4_XS: 0.0058,
+    Type.IQ2_S: 0.06995,
+    Type.IQ3_S: 0.02757,
+}
 WRITTEN = list(LLAMA_CPP_ERRORS)
 
 

@@ -74,8 +74,9 @@ INLINE words load_bytes(const void *source) {
 
 INLINE integers load_signed_bytes(const void *source) { return (integers)(load_bytes(source) << 24) >> 24; }
 
-/* Replaces each byte, which is below 16, with that entry of the table. */
-INLINE words look_up_bytes(const uint8_t table[16], words indices) {
+/* Replaces each byte, which is below 16, with that entry of the table. Out of line: unrolled into every kernel, it
+ * takes minutes to compile. */
+static __attribute__((noinline, pure, unused)) words look_up_bytes(const uint8_t table[16], words indices) {
     uint8_t bytes[sizeof indices];
     memcpy(bytes, &indices, sizeof bytes);
     EACH_LANE(byte, 4 * LANES) { bytes[byte] = table[bytes[byte]]; }

@@ -94,7 +94,7 @@ DEVICE void round_activations(const Row &row) {
             codes[index / 4] |= uint32_t(code & 0xff) << index % 4 * 8;
             total += code;
         }
-        int of_32 = across_lanes(total, Add(), 4);
+        int of_16 = across_lanes(total, Add(), 2), of_32 = across_lanes(total, Add(), 4);
         if (first >= row.end)
             continue;
         activation_32 *small = row.result<activation_32>() + first / 32;
@@ -103,7 +103,9 @@ DEVICE void round_activations(const Row &row) {
             make_uint2(codes[0], codes[1]);
         if (is_small && first % 32 == 0)
             small->factor = magnitude / 127, small->sum = magnitude / 127 * of_32;
-        if (!is_small && first % 32 == 0) // no kernel here reads the sums of 16
+        if (!is_small && first % 16 == 0)
+            large->sums_of_16[first % 256 / 16] = of_16;
+        if (!is_small && first % 32 == 0)
             large->sums_of_32[first % 256 / 32] = of_32;
         if (!is_small && first % 256 == 0)
             large->factor = magnitude / 127;
