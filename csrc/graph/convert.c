@@ -84,7 +84,7 @@ pyllm_status pyllm_convert_rows(pyllm_backend *backend, pyllm_type source_type, 
     return PYLLM_OK;
 }
 
-/* Scales it to a mean of 1, which keeps sums in range, and lets no column count for nothing. */
+/* Scales it to a mean of 1, which keeps sums in range, and lets no column count for nothing. All zeros give NULL. */
 static pyllm_status prepare_importance(const float *importance, int64_t columns, float **prepared) {
     double total = 0;
     for (int64_t column = 0; column < columns; column++) {
@@ -92,10 +92,12 @@ static pyllm_status prepare_importance(const float *importance, int64_t columns,
                 "the importance of column %" PRId64 " is negative or not finite", column);
         total += importance[column];
     }
+    if (total == 0)
+        return PYLLM_OK;
     if (!(*prepared = malloc((columns + SEARCH_VALUES) * sizeof **prepared)))
         return FAIL_NO_MEMORY("the importance of a matrix's columns");
     for (int64_t index = 0; index < columns + SEARCH_VALUES; index++)
-        (*prepared)[index] = total > 0 ? importance[index % columns] / total * columns + 1e-5 : 1;
+        (*prepared)[index] = importance[index % columns] / total * columns + 1e-5;
     return PYLLM_OK;
 }
 
@@ -109,9 +111,7 @@ pyllm_status pyllm_quantize_rows(pyllm_backend *backend, pyllm_type source_type,
     if (!backend->search)
         return FAIL(PYLLM_UNSUPPORTED, "the %s backend only rounds; quantize on a CPU backend", backend->name);
 
-    struct search search = {.type = target_type,
-                            .recipe = recipe_of(target_type),
-                            .emphasis = getenv("TUNE") ? atof(getenv("TUNE")) : 0.25f};
+    struct search search = {.type = target_type, .recipe = recipe_of(target_type)};
     if (has_codebook(target_type) && !(search.neighbours = nearest_entries(target_type)))
         return FAIL_NO_MEMORY("a codebook's table of neighbours");
     float *prepared = NULL;

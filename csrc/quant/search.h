@@ -8,7 +8,6 @@ enum { SEARCH_VALUES = 2 * LARGEST_BLOCK };
 struct search {
     pyllm_type type;
     struct recipe recipe;
-    float emphasis;             /* on large values */
     const uint32_t *neighbours; /* for a codebook */
 };
 

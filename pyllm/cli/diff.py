@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,26 +11,34 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from pyllm import Model, formats
-from pyllm._graph import instruction_sets
+from pyllm import Model
 from pyllm.cli.devices import Devices
+from pyllm.cli.generation import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.probe import FOUND, Probe
-from pyllm.cli.terminal import printable, save, write, write_json, write_table
+from pyllm.cli.sides import (
+    DEVICE,
+    default_names,
+    describe,
+    is_keyword,
+    open_first,
+    open_other,
+    record_side,
+    run_options,
+    tokens_for,
+)
+from pyllm.cli.terminal import note, printable, save, write, write_facts, write_json, write_table
 from pyllm.debug import plot
-from pyllm.debug.comparison import Difference, by_layer, compare, replacer
-from pyllm.debug.recording import Recording, record
-from pyllm.engine.observer import EVERY_OP
+from pyllm.debug.comparison import Difference, by_layer, compare, replacer, unmatched
+from pyllm.debug.recording import Recording
 from pyllm.errors import ArgumentError
 
 _OTHER = (
-    "Another model, a trace's .npz file, an instruction set or 'reference', a device, 'q8_0' or 'q4_0' to quantize, "
+    "Another model, a trace's .npz file, an instruction set or 'reference', a device, a mix such as 'q8_0', "
     "'transformers', or 'transformers:FOLDER'."
 )
-_KNOWN_SETS = ("avx512", "avx_vnni", "avx2", "neon", "portable", "reference")
-
-_Side = Recording | Model | Path
-"""What a file holds, what pyllm will run, or the folder that transformers will."""
+# Once rounding has grown enough to allow the first error, each op is checked alone. The second would allow any.
+_LOOSE_LIMIT, _USELESS_LIMIT = 0.1, 1
 
 
 def diff(
@@ -48,6 +55,7 @@ def diff(
     names: Annotated[list[str] | None, Option(metavar="PATTERN", help="Compare only these. Repeatable.")] = None,
     plot_file: Annotated[Path | None, Option("--plot", help="Also draw the errors to an .svg file.")] = None,
     as_json: AsJson = False,
+    adapters: Adapters,
     loading: Loading,
 ) -> None:
     """Find the first tensor in which two runs differ."""
@@ -58,76 +66,53 @@ def diff(
     if tolerance is not None and not math.isfinite(tolerance):
         raise ArgumentError(f"--tolerance cannot be {tolerance}")
     source.import_plugins()
+    other = other or "reference"
+    if DEVICE.fullmatch(other.lower()) and other.lower() != "cpu" and loading.devices == Devices():
+        loading = dataclasses.replace(loading, devices=Devices("cpu"))
     with contextlib.ExitStack() as stack:
-        sides = [_open(stack, source, loading), _open_other(stack, other or "reference", source, loading)]
+        sides = [open_first(stack, source, loading), open_other(stack, other, source, loading)]
+        labels = [describe(side, name) for side, name in zip(sides, (source.name, other), strict=True)]
+        if is_keyword(other) and labels[0] == labels[1]:
+            raise ArgumentError(f"both sides would be the same: {labels[0]}")
         sides.sort(key=lambda side: isinstance(side, Model))  # Only pyllm can take the other's tensors.
         if same_inputs and not isinstance(sides[1], Model):
             raise ArgumentError("--same-inputs needs a model for pyllm to run on one side")
-        tokens, patterns = _tokens(sides, probe), names or EVERY_OP
-        first = _record(sides[0], tokens, patterns)
-        second = _record(sides[1], tokens, patterns, on_eval=replacer(first) if same_inputs else None)
-    differences = compare(first, second, patterns, same_inputs=same_inputs, tolerance=tolerance)
-    culprit = next((each for each in differences if each.diverges), None)
+        tokens, patterns = tokens_for(sides, probe), names or default_names(sides)
+        options = [run_options(side, sides, tokens, adapters, loading) for side in sides]
+        first = record_side(sides[0], tokens, patterns, **options[0])
+
+        def compared(alone: bool) -> tuple[Recording, list[Difference]]:
+            second = record_side(sides[1], tokens, patterns, on_eval=replacer(first) if alone else None, **options[1])
+            return second, compare(first, second, patterns, same_inputs=alone, tolerance=tolerance)
+
+        second, differences = compared(same_inputs)
+        is_unsure = tolerance is None and not _culprit(differences) and _first_beyond(differences, _LOOSE_LIMIT)
+        verdicts = compared(True)[1] if is_unsure and not same_inputs and isinstance(sides[1], Model) else differences
+    if (culprit := _culprit(verdicts)) and verdicts is not differences:
+        differences = verdicts
+        note("note: rounding hid this fault, so the errors shown are those with --same-inputs")
+    unsure = None if culprit or tolerance is not None else _first_beyond(verdicts, _USELESS_LIMIT)
+    alone = [] if names else unmatched(first, second)
     layers = by_layer(differences)
     if plot_file:
         errors = {printable(layer): max(each.error for each in own) for layer, own in layers.items()}
         save(plot_file, plot.svg(errors, next((layer for layer, own in layers.items() if culprit in own), None)))
     if as_json:
-        write_json({"diverges": culprit and culprit.name, "tensors": list(map(_as_json, differences))})
+        summary = {"sides": labels, "diverges": culprit and culprit.name, "unsure_from": unsure, "not_compared": alone}
+        write_json(summary | {"tensors": list(map(_as_json, differences))})
     else:
+        write_facts(dict(zip(("first", "second"), labels, strict=True)))
         _show(layers, culprit, second if second.origins else first)
+        _show_gaps(unsure, alone)
     raise typer.Exit(FOUND if culprit else 0)
 
 
-def _open(stack: contextlib.ExitStack, source: Source, loading: Loading) -> _Side:
-    if source.name.endswith(".npz"):
-        return Recording.load(Path(source.name).expanduser())
-    return stack.enter_context(loading.load(source))
+def _culprit(differences: Sequence[Difference]) -> Difference | None:
+    return next((each for each in differences if each.diverges), None)
 
 
-def _open_other(stack: contextlib.ExitStack, other: str, source: Source, loading: Loading) -> _Side:
-    """A file or a folder that has the name of a keyword can be given as ./NAME."""
-    word, replace = other.lower(), dataclasses.replace
-    if other.startswith("transformers:"):
-        return _folder(other.partition(":")[2])
-    if word in (*instruction_sets(), *_KNOWN_SETS):
-        loading = replace(loading, instruction_set=word, devices=Devices("cpu"))
-    elif re.fullmatch(r"cpu|cuda(:?[0-9]+)?", word):
-        loading = replace(loading, devices=Devices(word))
-    elif word in ("q8_0", "q4_0"):
-        loading = replace(loading, quantize=word)
-    elif word != "transformers":
-        return _open(stack, Source(other), loading)
-    if source.name.endswith(".npz"):
-        raise ArgumentError(f"{other!r} is a way to run the first model, and {source.name!r} is a trace")
-    return _folder(source.name) if word == "transformers" else _open(stack, source, loading)
-
-
-def _folder(name: str) -> Path:
-    if not (path := formats.resolve(name)).is_dir():
-        raise ArgumentError(f"transformers needs a Hugging Face folder, not {name!r}; give one as transformers:FOLDER")
-    return path
-
-
-def _tokens(sides: Sequence[_Side], probe: Probe) -> list[int]:
-    """A trace brings its own."""
-    choices = [side.tokens for side in sides if isinstance(side, Recording) and side.tokens]
-    model = next((side for side in sides if isinstance(side, Model)), None)
-    if probe.is_given or (model and not choices):
-        choices.append(probe.tokens(model))
-    if any(each != choices[0] for each in choices):
-        raise ArgumentError(f"the sides have different tokens: {' and '.join(str(each[:8]) for each in choices)}")
-    if not choices and not all(isinstance(side, Recording) for side in sides):
-        raise ArgumentError("the arrays do not say which tokens they are for; give --ids")
-    return choices[0] if choices else []
-
-
-def _record(side: _Side, tokens: list[int], patterns: Sequence[str], **options: Any) -> Recording:
-    if isinstance(side, Path):
-        from pyllm.debug.transformers_run import record_transformers
-
-        return record_transformers(side, tokens)
-    return record(side, tokens, patterns, **options) if isinstance(side, Model) else side
+def _first_beyond(differences: Sequence[Difference], limit: float) -> str | None:
+    return next((each.name for each in differences if each.limit >= limit), None)
 
 
 def _show(layers: dict[str, list[Difference]], culprit: Difference | None, recording: Recording) -> None:
@@ -136,6 +121,7 @@ def _show(layers: dict[str, list[Difference]], culprit: Difference | None, recor
         worst, diverging = max(own, key=lambda each: each.error), [each.name for each in own if each.diverges]
         bar = plot.bar(worst.error, plain=is_plain)
         rows.append([layer, worst.name if worst.error else "", f"{worst.error:.1e}", bar, *diverging[:1]])
+    write("\n")
     write_table(rows, ["layer", "worst tensor", "error", "from 1e-8 to 1", "first to diverge"], words=5)
     count = sum(map(len, layers.values()))
     if culprit is None:
@@ -147,6 +133,13 @@ def _show(layers: dict[str, list[Difference]], culprit: Difference | None, recor
     size = f"a relative error of {culprit.error:.2g}, where the limit is {culprit.limit:.2g}"
     size = size if math.isfinite(culprit.error) else "another size, or other values that are not finite"
     write(printable(f"\nThe first to diverge is {culprit.name}{formula}, with {size}.\n"))
+
+
+def _show_gaps(unsure: str | None, alone: Sequence[str]) -> None:
+    if unsure:
+        write(printable(f"From {unsure} on, rounding could explain any error, so a fault there may not show.\n"))
+    if alone:
+        write(printable(f"{len(alone)} that only one side has were not compared, such as {', '.join(alone[:3])}.\n"))
 
 
 def _as_json(difference: Difference) -> dict[str, Any]:

@@ -13,23 +13,25 @@ from pyllm._graph import Backend
 from pyllm.formats import F32, StoredTensor, TensorType
 from pyllm.formats.encoding import encode_rows, require_finite
 from pyllm.formats.gguf_writer import padded
-from pyllm.formats.mixes import Role, block_of, role_of
+from pyllm.formats.mixes import Role, block_of, is_expert, role_of
 
 _LARGE_TYPES = ["IQ2_S", "Q2_K", "IQ3_S", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"]
 _SMALL_TYPES = ["IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 _SAMPLE_VALUES, _SAMPLE_MATRICES = 1 << 16, 8
 
-# The divergence that each role causes for the same relative error. docs/quantization.md has the method.
+# The divergence that each role causes for the same relative error, with importance and without.
+# docs/quantization.md has the method.
 _HARM = {
-    Role.VALUES: 1.0,
-    Role.KEYS: 1.0,
-    Role.QUERIES: 1.0,
-    Role.MIXED: 1.0,
-    Role.UP: 1.0,
-    Role.DOWN: 1.0,
-    Role.OUTPUT: 1.0,
-    Role.TABLE: 1.0,
+    Role.VALUES: (2.0, 5.0),
+    Role.KEYS: (2.0, 1.1),
+    Role.QUERIES: (1.5, 1.2),
+    Role.MIXED: (1.5, 1.6),
+    Role.UP: (3.0, 3.0),
+    Role.DOWN: (4.0, 4.0),
+    Role.OUTPUT: (20.0, 4.5),
+    Role.TABLE: (1.0, 1.0),
 }
+_OF_EXPERTS, _OF_OUTER_BLOCKS, _OUTER_BLOCKS = 0.6, 1.8, 2
 
 
 class Option(NamedTuple):
@@ -79,13 +81,13 @@ def measure(
     return [float(error) / (power or 1) if np.isfinite(error) else math.inf for error in errors]
 
 
-def options_of(
-    matrix: StoredTensor, kinds: Sequence[TensorType], errors: Sequence[float], names: Collection[str], blocks: int
-) -> list[Option]:
-    role = role_of(matrix.name, names)
+def harm_of(name: str, names: Collection[str], blocks: int, has_importance: bool) -> float:
+    """The divergence that a matrix causes, for each unit of what `measure` gives."""
+    harm = _HARM[role_of(name, names)][not has_importance] * (_OF_EXPERTS if is_expert(name) else 1)
+    if (block := block_of(name)) is None:
+        return harm
     # The blocks together do as much harm in a deep model as in a shallow one.
-    weight = _HARM[role] / (1 if block_of(matrix.name) is None else blocks)
-    return [Option(stored_bytes(matrix, kind), weight * error, kind) for kind, error in zip(kinds, errors, strict=True)]
+    return harm / blocks * (1 if _OUTER_BLOCKS <= block < blocks - _OUTER_BLOCKS else _OF_OUTER_BLOCKS)
 
 
 def allocate(options: Mapping[str, Sequence[Option]], budget: int) -> dict[str, TensorType]:

@@ -174,8 +174,12 @@ class Planner:
         blocks = len({block_of(name) for name in names} - {None})
         with advancing(progress, "Measuring", sum(matrix.nbytes for matrix in free), in_bytes=True) as advance:
             for matrix in free:
-                errors = budget.measure(backend, matrix, kinds[matrix.name], self.importance(matrix))
-                options[matrix.name] = budget.options_of(matrix, kinds[matrix.name], errors, names, blocks)
+                own, importance = kinds[matrix.name], self.importance(matrix)
+                harm = budget.harm_of(matrix.name, names, blocks, importance is not None)
+                options[matrix.name] = [
+                    budget.Option(budget.stored_bytes(matrix, kind), harm * error, kind)
+                    for kind, error in zip(own, budget.measure(backend, matrix, own, importance), strict=True)
+                ]
                 advance(matrix.nbytes)
         return budget.allocate(options, room)
 

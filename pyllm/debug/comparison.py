@@ -19,6 +19,7 @@ _BLOCK = re.compile(r"[^/]+?\.[0-9]+(?=\.)")
 _FLOAT_ROUNDING = {"F32": 0.0, "F16": 2.0**-11, "BF16": 2.0**-8}
 _ACTIVATION_ROUNDING = 2.0**-6  # To 8 bits, in blocks that may have outliers.
 _ORDER_OF_SUMS = 2.0**-16
+_LAST_BITS = 2.0**-20  # Two converters may round a derived weight differently.
 # How many times an op's own rounding, and the error of what it reads, its result may be off by.
 _MARGIN, _GROWTH = 8, 16
 
@@ -52,7 +53,7 @@ def compare(
     common = {name for name in first.values.keys() & second.values.keys() if _are_alike(name, first, second)}
     if not common:
         raise ArgumentError("the two sides have no tensor's name in common")
-    if patterns != EVERY_OP:
+    if list(patterns[:2]) != list(EVERY_OP):
         check_patterns(patterns, sorted(common))
         common = {name for name in common if any(matches(name, pattern) for pattern in patterns)}
     differences: list[Difference] = []
@@ -65,10 +66,17 @@ def compare(
         inherited[name] = upstream, rounding
         if name in common:
             error = relative_error(first.values[name], second.values[name])
-            limit = _MARGIN * rounding + _GROWTH * upstream if tolerance is None else tolerance
+            rounding = max(rounding, *(_stored_rounding(side.values[name]) for side in (first, second)))
+            limit = max(_MARGIN * rounding + _GROWTH * upstream, _LAST_BITS) if tolerance is None else tolerance
             differences.append(Difference(name, origin.op if origin else "", error, min(limit, np.finfo(float).max)))
             inherited[name] = 0 if same_inputs else max(upstream, error), 0
     return differences
+
+
+def unmatched(first: Recording, second: Recording) -> list[str]:
+    """The named tensors that only one side has."""
+    names = dict.fromkeys([*first.values, *second.values])
+    return [name for name in names if "/" not in name and (name in first.values) != (name in second.values)]
 
 
 def replacer(source: Recording) -> Callable[[Activation], NDArray[Any] | None]:
@@ -91,6 +99,8 @@ def relative_error(first: NDArray[Any], second: NDArray[Any]) -> float:
     """A row that is much shorter than most is measured against those, since its rounding matters as little."""
     if first.size != second.size:
         return math.inf
+    if not first.size:
+        return 0
     if first.dtype.kind != "f":
         return float(np.mean(first.ravel() != second.ravel()))
     rows = len(first) if first.ndim > 1 else 1
@@ -145,6 +155,10 @@ def _rounding(name: str, first: Recording, second: Recording, *, inputs_differ: 
     stored = [_type_rounding(each) for each in types if list(a.types) != list(b.types)]
     rounded = [_ACTIVATION_ROUNDING for each in types if is_tipped and each.block_size > 1 and op.endswith("matmul")]
     return max([_ORDER_OF_SUMS, *stored, *rounded])
+
+
+def _stored_rounding(values: NDArray[Any]) -> float:
+    return _FLOAT_ROUNDING["F16"] if values.dtype == np.float16 else 0
 
 
 def _type_rounding(kind: TensorType) -> float:

@@ -39,7 +39,10 @@ def record_transformers(folder: Path, tokens: list[int]) -> Recording:
     if model.config.is_encoder_decoder:
         ids["decoder_input_ids"] = torch.tensor([[model.config.decoder_start_token_id or 0]])
     with torch.inference_mode(), recorder.attached(model):
-        logits = getattr(model(**ids), "logits", None)
+        try:
+            logits = getattr(model(**ids), "logits", None)
+        except (IndexError, RuntimeError, ValueError) as error:
+            raise UnsupportedError(f"transformers cannot run {quoted(folder)} on these tokens: {error}") from None
     if logits is not None and logits.ndim == 3:
         recorder.values["logits"] = logits[0].numpy()
     return Recording(tokens, "transformers", recorder.values)
@@ -116,12 +119,17 @@ class _Recorder:
         result = result[0] if isinstance(result, tuple | list) else result
         if "Embedding" in type(module).__name__ and inputs:
             result = module.weight[inputs[0]]  # Without any scale.
-        if result.ndim == 4 and result.shape[1] != self._tokens:  # Heads before tokens.
+        if result.ndim == 4 and self._has_heads_first(inputs[0] if inputs and inputs[0].ndim == 4 else result):
             result = result.transpose(1, 2)
         rows = (result[0] if result.ndim > 2 else result).numpy()
         for name, columns in names.items():
             earlier = [self.values[name]] if name in self.values else []  # As when a decoder shares the embedding.
             self.values[name] = np.concatenate([*earlier, rows[..., columns]])
+
+    def _has_heads_first(self, tensor: Any) -> bool:
+        """With as many heads as tokens, the strides tell whether it has been transposed."""
+        is_square = tensor.shape[1] == tensor.shape[2]
+        return bool(tensor.stride(1) < tensor.stride(2) if is_square else tensor.shape[1] != self._tokens)
 
     def _attend(
         self, attend: Callable[..., Any], module: Any, queries: Any, keys: Any, *more: Any, **options: Any

@@ -280,10 +280,12 @@ class Model(Calls):
         batching = self._batching._replace(prefix_bytes=0) if observer else self._batching
         return kind(network, self._tokenizer, self.n_ctx, make_runner, batching, is_observed=observer is not None)
 
-    def _observe(self, prompt: Prompt, on_eval: OnEval, names: Patterns, lora: Lora = None) -> None:
+    def _observe(
+        self, prompt: Prompt, on_eval: OnEval, names: Patterns, lora: Lora = None, n_ctx: int | None = None
+    ) -> None:
         """Runs a prompt from an empty context, with every row wanted."""
         ids = self._encode(prompt) if isinstance(prompt, str) else prompt
-        with self.context(lora=lora, on_eval=on_eval, eval_names=names) as context:
+        with self.context(n_ctx=n_ctx, lora=lora, on_eval=on_eval, eval_names=names) as context:
             if isinstance(architecture := self._open_network().architecture, EncoderDecoder):
                 context.encode(ids)
                 ids = [architecture.start_token]

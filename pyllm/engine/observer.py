@@ -86,8 +86,8 @@ class Observer:
     def watch(self, graph: Graph) -> Watch:
         offered = self._offered(graph)
         chosen = [name for name in offered if any(matches(name, pattern) for pattern in self._patterns)]
-        observed = [name for name in chosen if not name.endswith(_WEIGHTS)]
-        weighed = [name for name in chosen if name.endswith(_WEIGHTS)]
+        own = graph.names.keys()
+        observed, weighed = [name for name in chosen if name in own], [name for name in chosen if name not in own]
         facts = [(name, *_origin(offered[name])) for name in observed + weighed]
 
         def show(index: int, values: NDArray[Any], rows: tuple[NDArray[Any], NDArray[Any]]) -> NDArray[Any] | None:
@@ -96,6 +96,10 @@ class Observer:
             replacement = self._on_eval(Activation(name, values, rows[0], rows[1], op, inputs, device))
             if replacement is None:
                 return None
+            if index >= len(observed):
+                raise ArgumentError(
+                    f"{name} is computed only to be seen, so on_eval must return None; change its {_HEADS}"
+                )
             self._replacements += 1
             return _fitted(replacement, name, shape, dtype)
 
@@ -147,8 +151,6 @@ def _input_names(tensor: Tensor) -> Iterator[str]:
 
 
 def _fitted(replacement: object, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    if name.endswith(_WEIGHTS):
-        raise ArgumentError(f"{name} is computed only to be seen, so on_eval must return None; change its {_HEADS}")
     if not isinstance(replacement, np.ndarray):
         raise ArgumentError(
             f"on_eval must return None or an array of {shape} for {name}, not {reprlib.repr(replacement)}"
@@ -157,7 +159,10 @@ def _fitted(replacement: object, name: str, shape: tuple[int, ...], dtype: np.dt
         raise ArgumentError(f"on_eval must return None or an array of {shape} for {name}, not {replacement.shape}")
     if replacement.dtype.kind not in ("biuf" if dtype.kind == "f" else "iu"):
         raise ArgumentError(f"on_eval must return numbers that {dtype} can hold for {name}, not {replacement.dtype}")
-    return np.ascontiguousarray(replacement, dtype).reshape(shape)
+    fitted = np.ascontiguousarray(replacement, dtype).reshape(shape)
+    if dtype.kind != "f" and not np.array_equal(fitted, replacement):
+        raise ArgumentError(f"on_eval must return numbers that {dtype} can hold for {name}")
+    return fitted
 
 
 def _native(on_eval: Any) -> NativeCallback | None:
@@ -167,8 +172,8 @@ def _native(on_eval: Any) -> NativeCallback | None:
         return NativeCallback.of_capsule(on_eval)
     if not function:
         raise ArgumentError("on_eval is a null pointer")
-    try:
-        user_address = ctypes.cast(user, ctypes.c_void_p).value or 0
-    except ctypes.ArgumentError:
-        raise ArgumentError(f"on_eval's user data must be a pointer, such as ctypes.byref(x), not {user!r}") from None
+    pointers = type(None), type(ctypes.byref(ctypes.c_int())), ctypes._Pointer, ctypes.Array, ctypes.c_void_p
+    if not isinstance(user, pointers):
+        raise ArgumentError(f"on_eval's user data must be a pointer, such as ctypes.byref(x), not {user!r}")
+    user_address = ctypes.cast(user, ctypes.c_void_p).value or 0
     return NativeCallback(ctypes.cast(function, ctypes.c_void_p).value, user_address, on_eval)

@@ -79,7 +79,7 @@ def test_odd_rows_stay_finite_and_near(kind):
     rows = np.float32([np.ones(512), -np.ones(512), np.abs(noise), -np.abs(noise), noise + 8, spike, -spike, half])
     relative = errors(rows, kind).sum(axis=1) / (rows**2).sum(axis=1)
     # A codebook of magnitudes has no zero to put beside a spike.
-    assert (relative < (0.4 if kind in (Type.IQ2_S, Type.IQ3_S) else 2 * LLAMA_CPP_ERRORS[kind])).all(), relative
+    assert (relative < (0.5 if kind in (Type.IQ2_S, Type.IQ3_S) else 2 * LLAMA_CPP_ERRORS[kind])).all(), relative
     tiny = np.float32([0 * noise, 1e-12 * noise, 1e-25 * noise, 1e-42 * noise])
     assert not quants.dequantize(encode(tiny, kind), kind).any()
 

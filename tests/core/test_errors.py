@@ -215,7 +215,7 @@ def test_a_symbolic_dimension_has_no_value(convert, dimension):
     ("message", "action"),
     [
         ("'mmx' is unknown", lambda: Backend("mmx")),
-        ("weight: type 10", lambda: Weight(Type.Q2_K, [256])),
+        ("weight: type 15", lambda: Weight(Type.Q8_K, [256])),
         ("no encoder for Q6_K", lambda: get_backend(None).convert(np.zeros(1024, np.uint8), 0, Type.Q6_K, 256)),
         ("F32, F16, Q8_0 or Q4_0", lambda: Cache(Graph(), Type.Q5_1, 0)),
     ],

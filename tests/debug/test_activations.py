@@ -86,6 +86,8 @@ def test_router_choices_can_be_read_and_changed(tmp_path):
     both = run(lambda values: values[:, ::-1], ["*_choices", "*_shares"])
     assert_allclose(both, model.context().decode(IDS), atol=1e-3)
     assert np.abs(run(lambda values: values[:, ::-1], "*_choices") - both).max() > 0.01
+    with pytest.raises(ArgumentError, match="int32 can hold"):
+        run(lambda values: values + np.int64(2**32), "*_choices")
     with pytest.raises(ArgumentError, match="index is outside"):
         run(lambda values: values + 4, "*_choices")
     with pytest.raises(ArgumentError, match="int32 can hold"):

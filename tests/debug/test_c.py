@@ -160,3 +160,9 @@ def test_watching_for_a_debugger_changes_nothing_else(tmp_path, monkeypatch):
     monkeypatch.setenv("PYLLM_BREAK_AT", "*")
     assert_same_logits(model.context(on_eval=seen.append, eval_names="blk.1.out").decode(IDS), expected)
     assert [each.name for each in seen] == ["blk.1.out"]
+
+
+@pytest.mark.parametrize("user", [7, "text", b"bytes", 1.5])
+def test_user_data_must_be_a_pointer(model, user):
+    with pytest.raises(ArgumentError, match="user data must be a pointer"):
+        model.context(on_eval=(ctypes.CFUNCTYPE(ctypes.c_bool)(lambda: True), user))

@@ -58,6 +58,50 @@ def test_a_changed_weight(cli, path, changed, tmp_path):
     assert [float(bar.get("width")) > 0 for bar in bars] == [False, False, True, True]
 
 
+def test_a_fault_deep_in_a_quantized_model(cli, tmp_path):
+    """The rounding of the blocks before it would explain any error."""
+    sound = write_gguf(tmp_path / "sound.gguf", layers=8)
+    shuffled = {"blk.6.ffn_down.weight": matrices(sound)["blk.6.ffn_down"][::-1].copy()}
+    pyllm.quantize(
+        write_gguf(tmp_path / "bad.gguf", layers=8, tensors=shuffled),
+        bad := tmp_path / "q.gguf",
+        tensor_types={"*": "Q4_0"},
+    )
+    assert diverging(cli, sound, bad) == ["blk.6.ffn_down"]
+    for name, model in {"first.npz": sound, "second.npz": bad}.items():
+        cli("trace", model, "-o", tmp_path / name)
+    assert "a fault there may not show" in cli("diff", tmp_path / "first.npz", tmp_path / "second.npz").out
+
+
+def test_two_conversions_may_differ_in_the_last_bit(cli, test_data):
+    assert diverging(cli, *(test_data / "fixtures" / f"mamba2.{end}" for end in ("gguf", "hf")), "--ids", "3,4,5") == []
+
+
+@pytest.mark.parametrize(("name", "count"), [("gemma3", 2), ("gemma3", 4), ("qwen3", 4), ("phi3", 4)])
+def test_few_tokens_against_transformers(cli, test_data, transformers, name, count):
+    """As many as there are heads, and too few for LongRoPE's long factors."""
+    folder, ids = test_data / "fixtures" / f"{name}.hf", ",".join(map(str, range(3, 3 + count)))
+    assert diverging(cli, folder, "transformers", "--ids", ids) == []
+    assert "outside the vocabulary" in cli("diff", folder, "transformers", "--ids", "99999").error
+
+
+def test_other_engines_arrays(cli, path, model, tmp_path):
+    tensors = {name: each.astype(np.float16) for name, each in model.trace([1, 2, 3], ["*.out", "*weights"]).items()}
+    np.savez(arrays := tmp_path / "arrays.npz", **tensors, result_output=np.ones(3), empty=np.ones((0, 3)))
+    report = json.loads(cli("diff", arrays, path, "--ids", "1,2,3", "--json").out)
+    assert report["diverges"] is None and [each["name"] for each in report["tensors"]] == list(tensors)
+    assert (
+        "only one side has were not compared, such as result_output" in cli("diff", arrays, path, "--ids", "1,2,3").out
+    )
+    assert diverging(cli, arrays, arrays) == []
+
+
+def test_a_trace_with_an_adapter(cli, test_data, tmp_path):
+    base, lora = test_data / "fixtures/llama.gguf", ["--lora", test_data / "fixtures/llama-lora.gguf"]
+    cli("trace", base, *lora, "-o", saved := tmp_path / "adapted.npz")
+    assert diverging(cli, base, saved, *lora) == [] != diverging(cli, base, saved)
+
+
 def test_a_changed_weight_against_transformers(cli, transformers, tmp_path):
     save_random(transformers, good := tmp_path / "good", "llama", **ROTARY)
     name = "model.layers.1.self_attn.k_proj.weight"
@@ -86,6 +130,7 @@ def test_a_kernel_that_ignores_strides(tmp_path):
     def first(library, *flags):
         command = [sys.executable, "-m", "pyllm", "diff", model, "cuda", "--ids", "1,2,3", "--json", *flags]
         environment = os.environ | {"PYLLM_CUDA_LIBRARY": str(library)}
+        del environment["PYLLM_DEVICE"]
         done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
         assert done.stdout, done.stderr
         return [each["name"] for each in json.loads(done.stdout)["tensors"] if each["diverges"]]
@@ -98,7 +143,7 @@ def test_a_kernel_that_ignores_strides(tmp_path):
 @pytest.mark.parametrize("types", ["F32", "F16", ["Q8_0", "Q4_0", "Q5_1"]])
 def test_rounding_alone_does_not_diverge(cli, tmp_path, types):
     model = write_gguf(tmp_path / "model.gguf", types=types, layers=4)
-    for other in ["reference", "portable", "cpu", *["q8_0", "q4_0"] * (types == "F16")]:
+    for other in ["reference", "portable", *["q8_0", "q4_0"] * (types == "F16")]:
         assert diverging(cli, model, other) == diverging(cli, model, other, "--same-inputs") == []
     assert "are equal" in cli("diff", model, model).out and "within their limits" in cli("diff", model).out
 
@@ -139,6 +184,8 @@ def test_bad_input(cli, path, tmp_path):
         (path, foreign): "no tensor's name in common",
         (path, tmp_path / "none.npz"): "none.npz",
         (path, "transformers"): "needs a Hugging Face folder",
+        (path, "cpu"): "both sides would be the same",
+        (good, good, "--lora", path): "adapters need a model",
         (good, "avx2"): "is a trace",
         (path, "--names", "blk.0.atn_q"): "nearest are blk.0.attn_q",
         (path, "--ids", "1,x"): "--ids takes numbers",

@@ -174,7 +174,7 @@ def test_warnings_point_at_the_caller_and_come_once(write, model_options, option
         ({"tensors": {"output_norm.weight": np.ones(3, np.float32)}}, ModelFileError, r"output_norm.*\[3\].*\[64\]"),
         ({"tensors": {"blk.0.attn_q.bias": np.ones(3, np.float32)}}, ModelFileError, "attn_q.bias"),
         ({"architecture": "dodo"}, UnsupportedError, "'dodo'.*granite, granitemoe, .*llama"),
-        ({"types": "TQ2_0", "width": 256, "hidden": 256, "head_size": 64}, UnsupportedError, "token_embd.*TQ2_0"),
+        ({"tensors": {"output_norm.weight": np.ones(64, np.int16)}}, UnsupportedError, "output_norm.*I16"),
         ({"architecture": "granite", "keys": {"logit_scale": None}}, ModelFileError, "lacks the key.*logit_scale"),
         ({"experts": 4, "keys": {"expert_used_count": 5}}, ModelFileError, "expert_used_count"),
         ({"keys": {"block_count": 3}}, ModelFileError, "blk.2"),

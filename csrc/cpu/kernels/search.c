@@ -33,7 +33,7 @@ struct candidate {
 
 static float as_half(float value) { return half_to_float(half_from_float(value)); }
 
-/* Large values matter more to a model than their share of the squared error says. */
+/* Where the importance is unknown, models lose least if large values count a little more than the others. */
 static void load_groups(struct state *state, const float *values, const float *importance) {
     int size = SEARCH_VALUES / state->group_count;
     for (int vector = 0; vector < state->group_count / LANES; vector++) {
@@ -47,10 +47,9 @@ static void load_groups(struct state *state, const float *values, const float *i
         groups->size = size;
         groups->total_weight = groups->total_value = groups->total_square = splat(0);
         for (int i = 0; i < size; i++) {
-            reals value = groups->values[i],
-                  weight = 1 + state->search->emphasis * quotient_or_zero(value * value, mean_square);
-            if (importance)
-                weight *= (reals)look_up_word((const uint32_t *)importance + i, starts);
+            reals value = groups->values[i];
+            reals weight = importance ? (reals)look_up_word((const uint32_t *)importance + i, starts)
+                                      : 1 + 0.15f * quotient_or_zero(value * value, mean_square);
             groups->weights[i] = weight;
             groups->total_weight += weight;
             groups->total_value += weight * value;
