@@ -6,7 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from pyllm import errors, formats, nn, samplers
-from pyllm.conversion.files import quantize
+from pyllm.conversion.files import convert, quantize
 from pyllm.conversion.importance import imatrix
 from pyllm.conversion.perplexity import Perplexity, perplexity
 from pyllm.conversion.writing import Written
@@ -43,6 +43,7 @@ __all__ = [
     "ToolCallDelta",
     "Usage",
     "Written",
+    "convert",
     "errors",
     "formats",
     "get_cmake_dir",

@@ -13,7 +13,7 @@ from pyllm.cli.failures import reported
 from pyllm.cli.groups import flattened
 from pyllm.cli.info import info
 from pyllm.cli.machine import version
-from pyllm.cli.making import quantize
+from pyllm.cli.making import convert, quantize
 from pyllm.cli.measuring import imatrix, perplexity
 from pyllm.cli.profile import profile
 from pyllm.cli.run import run
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_common)
-    for command in (run, embed, info, bench, quantize, imatrix, perplexity, trace, diff, profile, doctor):
+    for command in (run, embed, info, bench, convert, quantize, imatrix, perplexity, trace, diff, profile, doctor):
         app.command()(reported()(flattened(command)))
     app(arguments, prog_name="pyllm")
 

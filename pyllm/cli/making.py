@@ -81,6 +81,51 @@ class Making:
         )
 
 
+def convert(
+    *,
+    making: Making,
+    output: Annotated[
+        str | None, Argument(metavar="OUTPUT", help="The GGUF file to write. By default it is named after the model.")
+    ] = None,
+    outfile: Annotated[str | None, Option("--outfile", "-o", metavar="FILE", help="The output, as an option.")] = None,
+    mix: Annotated[
+        str | None,
+        Option("--quantize", "--outtype", "-q", metavar="MIX", help=f"auto keeps the stored types. Or: {_MIXES}."),
+    ] = None,
+    base: Annotated[
+        str | None, Option("--base", "--base-model-id", metavar="MODEL", help="A PEFT adapter's base model.")
+    ] = None,
+    dense: Annotated[
+        bool,
+        Option(
+            "--dense/--no-dense",
+            "--sentence-transformers-dense-modules",
+            help="Whether to keep an embedding model's projections after pooling.",
+        ),
+    ] = True,
+) -> None:
+    """Write a Hugging Face model, or a PEFT adapter, as a GGUF file."""
+    if output is not None and outfile is not None:
+        raise ArgumentError(f"name one output, not {output!r} and {outfile!r}")
+    if output is not None and output.upper() in MIXES:
+        raise ArgumentError(f"a mix is an option: pyllm convert MODEL [OUTPUT] --quantize {output}")
+    mix = None if mix is not None and mix.lower() == "auto" else mix
+    path = _output_path(making.model, outfile if output is None else output, mix, may_exist=making.dry_run)
+    making.report(pyllm.convert(making.model, path, mix, base=base, dense=dense, **making.prepare()))
+
+
+def _output_path(model: str, given: str | None, mix: str | None, *, may_exist: bool) -> str:
+    """In a folder, by default the current one, the file is named after the model and the mix."""
+    if given is not None and not os.path.isdir(given):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
+        return given
+    source = Path(os.path.abspath(model))  # noqa: PTH100 (the name of a link is the one that the user knows)
+    name = source.parent.name if source.suffix in (".json", ".safetensors") else source.name.partition(":")[0]
+    path = Path(given or "", name.removesuffix(".gguf") + (f"-{mix.upper()}" if mix else "") + ".gguf")
+    if os.path.lexists(path) and not may_exist:
+        raise ArgumentError(f"{os.fspath(path)!r} exists; to replace it, name it as the output")
+    return os.fspath(path)
+
+
 def quantize(
     *,
     making: Making,

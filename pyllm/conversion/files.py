@@ -1,17 +1,55 @@
 """`pyllm.quantize` and `pyllm.convert`."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack
 
+from pyllm import arguments, formats
 from pyllm.conversion.common import files_of
+from pyllm.conversion.exporting import exported, without_projections
+from pyllm.conversion.lora import adapter_contents
 from pyllm.conversion.plan import Options
 from pyllm.conversion.writing import Contents, Job, Written
 from pyllm.engine.network import Network
-from pyllm.engine.opening import open_checkpoint
+from pyllm.engine.opening import _table_for, open_checkpoint
 from pyllm.engine.quantization import quantizable
 from pyllm.errors import ArgumentError
-from pyllm.formats import Checkpoint
-from pyllm.formats.files import StrPath
+from pyllm.formats import Checkpoint, Metadata
+from pyllm.formats.files import StrPath, quoted
+from pyllm.formats.hub import has_safetensors_model
+
+
+def convert(
+    source: StrPath,
+    output: StrPath,
+    quantize: str | None = None,
+    *,
+    base: StrPath | None = None,
+    dense: bool = True,
+    overrides: Mapping[str, Any] | None = None,
+    **options: Unpack[Options],
+) -> Written:
+    """Write a Hugging Face model, or a PEFT adapter, as a GGUF file. A setting that GGUF cannot hold is an error.
+
+    Args:
+        source: A folder or a hub name. A GGUF file is written again, as for splitting it or changing its metadata.
+        quantize: A mix, such as "f16", "bf16" or "q4_k_m". By default, matrices keep their stored type.
+        base: An adapter's base model, in any form that `load` takes. By default it is the one that the adapter names.
+        dense: Whether to keep the projections that follow the pooling of an embedding model, as in EmbeddingGemma.
+        overrides: Metadata values to replace or add, by GGUF key.
+        options: Those of `pyllm.quantize`, such as `split_size`, `imatrix`, `dry_run` and `progress`.
+    """
+    job = Job(output, "quantize", quantize, options)
+    dense, overrides = arguments.flag("dense", dense), _checked(overrides)
+    path = _resolve(source, wants_adapter=base is not None)
+    if _is_adapter(path, wants_adapter=base is not None):
+        return job.run(adapter_contents(path, base, overrides))
+    if base is not None:
+        raise ArgumentError(f"base is for a PEFT adapter, and {quoted(path)} has no adapter_config.json")
+    checkpoint = open_checkpoint(path)
+    return job.run(_contents(checkpoint if dense else without_projections(checkpoint), overrides))
 
 
 def quantize(
@@ -34,10 +72,43 @@ def quantize(
     job = Job(output, "mix", mix, options)
     if not (job.recipe.mix or job.recipe.size or job.recipe.overrides):
         raise ArgumentError('name a mix such as "Q4_K_M", or a size')
-    return job.run(_contents(open_checkpoint(source, overrides=overrides)))
+    overrides = _checked(overrides)
+    return job.run(_contents(open_checkpoint(source), overrides))
 
 
-def _contents(checkpoint: Checkpoint) -> Contents:
+def _checked(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+    return dict(Metadata({}).overridden({} if overrides is None else overrides).items())
+
+
+def _resolve(source: StrPath, *, wants_adapter: bool) -> Path:
+    # An adapter's folder may also hold a GGUF file, such as an earlier result, which `resolve` would take for a model.
+    if isinstance(source, str | os.PathLike) and source:
+        folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+        if _is_adapter(folder, wants_adapter=wants_adapter):
+            return folder
+    return formats.resolve(
+        source, adapter=wants_adapter or None, check=lambda folder: formats.checked_config(folder, _table_for(folder))
+    )
+
+
+def _is_adapter(path: Path, *, wants_adapter: bool) -> bool:
+    """A folder with both a model and an adapter stands for the model, unless a base is named."""
+    try:
+        names = [entry.name for entry in path.iterdir()]
+    except (OSError, ValueError):
+        return False
+    return "adapter_config.json" in names and (wants_adapter or not has_safetensors_model(names))
+
+
+def _contents(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Contents:
+    if checkpoint.format == "gguf":
+        checkpoint = replace(checkpoint, metadata=checkpoint.metadata.overridden(overrides))
+    else:
+        from pyllm.text.to_gguf import with_vocabulary
+
+        checkpoint = exported(checkpoint, overrides)
+        rows = checkpoint.tensors["token_embd.weight"].shape[0]
+        checkpoint = replace(checkpoint, metadata=with_vocabulary(checkpoint.metadata, checkpoint.path, rows))
     weights = Network(checkpoint).weights
     matrices = quantizable(checkpoint.tensors, weights)
     multiplied = [

@@ -97,7 +97,7 @@ def _read_gguf(path: Path, base: BaseModel) -> dict[Site, LowRank]:
         raise ModelFileError(f"{quoted(path)} is not an adapter: its 'general.type' is {kind!r}")
     if (kind := metadata.string("adapter.type")) != "lora":
         raise UnsupportedError(f"{quoted(path)} has the 'adapter.type' {kind!r}, and only 'lora' is supported")
-    if checkpoint.architecture != base.table.architecture:
+    if checkpoint.architecture not in (base.table.architecture, *base.table.gguf_variants):
         raise ModelFileError(
             f"{quoted(path)} was made for another base model: "
             f"its architecture is {checkpoint.architecture!r}, and the model's is {base.table.architecture!r}"

@@ -26,7 +26,12 @@ _TAG = re.compile(r"(?<![a-z0-9])([it]?q\d\w*|b?fp?(16|32)|(mx|nv)fp4\w*)(?=[-.]
 
 
 def download(
-    name: str, tag: str | None, *, weights: bool, adapter: bool = False, check: Callable[[Path], object] | None = None
+    name: str,
+    tag: str | None,
+    *,
+    weights: bool,
+    adapter: bool | None = False,
+    check: Callable[[Path], object] | None = None,
 ) -> Path:
     """The cached folder or GGUF file of the repository `name`, after fetching what it lacks."""
     repository = _Repository(name)
@@ -35,7 +40,7 @@ def download(
     has_model = bool(models) or has_safetensors_model(files)
     try:
         if weights and not tag and _ADAPTER_FILES[0] in files and (adapter or not has_model):
-            if check:
+            if check and adapter is False:
                 raise ModelFileError(f"{name!r} is a LoRA adapter; load its base model, and give it to load_lora()")
             return repository.fetch(_ADAPTER_FILES)
         if tag or (models and not has_safetensors_model(files)):

@@ -14,13 +14,18 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json")
 
 
 def resolve(
-    source: StrPath, *, weights: bool = True, adapter: bool = False, check: Callable[[Path], object] | None = None
+    source: StrPath,
+    *,
+    weights: bool = True,
+    adapter: bool | None = False,
+    check: Callable[[Path], object] | None = None,
 ) -> Path:
     """The GGUF file or Hugging Face folder that `source` stands for, downloaded if need be.
 
     `source` is a path, "org/repo" or "org/repo:Q4_K_M". With `weights=False`, only what a tokenizer needs is fetched.
     A repository's PEFT adapter is fetched if it has no model or, with `adapter=True`, in place of its model.
     `check` gets a hub folder as soon as it has its config.json, and can raise to spare the download of the weights.
+    With a `check`, a repository that has only an adapter is refused, unless `adapter` is None or true.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
     if not isinstance(name, str) or not name:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from pyllm.errors import ModelFileError
 from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.config import Setting, head_size, integer, labels, number, sliding_layers
+from pyllm.formats.export import Addition, Limit, Opened, implied, lacks
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.rope import rope_settings
 from pyllm.formats.rules import Target, applied, full_precision, scoring, split
@@ -18,6 +19,7 @@ from pyllm.formats.transforms import stacked, widened
 # Early BERT files call a norm's weight and bias gamma and beta.
 _SUFFIXES = {"": "", ".weight": ".weight", ".bias": ".bias", ".gamma": ".weight", ".beta": ".bias"}
 _INDEX = re.compile(r"(?<=\.)\d{1,9}(?=\.|$)", re.ASCII)
+_REMOVABLE = {"keys", "groups", "requires", "required", "gguf_limits", "gguf_keys", "gguf_groups", "gguf_variants"}
 
 
 class _Route(NamedTuple):
@@ -83,18 +85,31 @@ class HuggingFaceTable:
     "X_blocks", shaped [experts, outputs, inputs].
     """
 
+    # The rest is for `convert`: how a file that llama.cpp also runs differs from the folder as it opens. See `export`.
+    gguf_limits: Mapping[str, Limit] = field(default_factory=dict)
+    """Settings of config.json, each with the test of whether GGUF can hold its value."""
+    gguf_keys: Mapping[str, Any] = field(default_factory=dict)
+    """Keys that llama.cpp needs, with a value or a function of the model, for where the folder gives none."""
+    gguf_groups: Mapping[str, Addition] = field(default_factory=dict)
+    """Functions that add, replace or remove keys and tensors."""
+    gguf_factor: Callable[[str, Metadata], float] = lambda name, keys: 1
+    """What the matrix of this name is multiplied by in the file. Its adapters are too."""
+    gguf_variants: Mapping[str, Callable[[Opened], bool]] = field(default_factory=dict)
+    """Other architectures in GGUF, each with the test for a folder of this family that is one."""
+
     def extend(
         self, architecture: str, model_types: Mapping[str, Mapping[str, Any]], **more: Any
     ) -> "HuggingFaceTable":
         """The table of a related family.
 
         Mappings in `more`, and `ignored`, add to this table's, and other values replace them. None removes an entry of
-        `keys`, `groups`, `requires` or `required`: a family without RoPE has `groups={"rope": None}`.
+        `keys`, `groups`, `requires`, `required` or a `gguf_` mapping: a family without RoPE has
+        `groups={"rope": None}`.
         """
         merged: dict[str, Any] = {
             name: {**getattr(self, name), **new} if isinstance(new, Mapping) else new for name, new in more.items()
         }
-        for name in merged.keys() & {"keys", "groups", "requires", "required"}:
+        for name in merged.keys() & _REMOVABLE:
             merged[name] = {key: value for key, value in merged[name].items() if value is not None}
         merged["ignored"] = (*self.ignored, *more.get("ignored", ()))
         return replace(self, architecture=architecture, model_types=model_types, **merged)
@@ -249,6 +264,11 @@ DECODER = HuggingFaceTable(
         "mlp.gate_proj": "ffn_gate",
         "mlp.up_proj": "ffn_up",
         "mlp.down_proj": "ffn_down",
+    },
+    gguf_limits={
+        "architectures": lacks("cls.*"),
+        "partial_rotary_factor": implied("rope.dimension_count", lambda model: model.keys["attention.key_length"]),
+        "rope_scaling": lacks("rope_freqs.weight", "rope_factors_*"),
     },
 )
 """The names that most decoders in transformers share. A family's table extends it with what differs."""

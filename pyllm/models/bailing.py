@@ -2,7 +2,21 @@
 
 from pyllm import nn
 from pyllm.errors import UnsupportedError
-from pyllm.formats import DECODER, STACKED_EXPERTS, Metadata, choice, flag, integer, number
+from pyllm.formats import (
+    DECODER,
+    STACKED_EXPERTS,
+    Metadata,
+    Opened,
+    choice,
+    flag,
+    has,
+    heads_fill_width,
+    implied,
+    integer,
+    lacks,
+    number,
+    own_output,
+)
 
 
 def _refuse_first_version(config: Metadata) -> dict[str, None]:
@@ -10,6 +24,12 @@ def _refuse_first_version(config: Metadata) -> dict[str, None]:
     if "BailingMoeForCausalLM" in config.strings("architectures", []):
         raise UnsupportedError("config.json's 'architectures' names BailingMoe; only BailingMoeV2 is supported")
     return {}
+
+
+def _shared_width(model: Opened) -> int | None:
+    """That of one shared expert."""
+    shared = model.find("*.ffn_up_shexp.weight")
+    return shared.shape[0] // max(model.keys.integer("expert_shared_count", 1), 1) if shared else None
 
 
 BAILING_MOE2 = DECODER.extend(
@@ -42,6 +62,16 @@ BAILING_MOE2 = DECODER.extend(
         "attention.dense": "attn_output",
         "mlp.gate.expert_bias": "exp_probs_b.bias",
     },
+    gguf_limits={
+        "partial_rotary_factor": None,
+        "head_dim": heads_fill_width,
+        "use_qk_norm": implied("attention.qk_norm", True),
+        "use_qkv_bias": lacks("*.attn_qkv.bias"),
+        "use_bias": lacks("*.attn_output.bias"),
+        "num_shared_experts": has("*_shexp.weight"),
+    },
+    gguf_keys={"expert_shared_count": 1, "expert_shared_feed_forward_length": _shared_width},
+    gguf_groups={"output": own_output},
 )
 
 

@@ -14,6 +14,7 @@ from pyllm.formats import (
     labels,
     number,
     scoring,
+    size_of,
     split,
 )
 
@@ -77,6 +78,7 @@ BERT = HuggingFaceTable(
         "output.dense": "ffn_down",
         "output.LayerNorm": "layer_output_norm",
     },
+    gguf_keys={"attention.causal": False, "tokenizer.ggml.token_type_count": size_of("token_types.weight", 0)},
 )
 
 

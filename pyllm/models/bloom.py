@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm import nn
-from pyllm.formats import HuggingFaceTable, StoredTensor, integer, labels, number, reordered, scoring
+from pyllm.formats import HuggingFaceTable, StoredTensor, integer, labels, lacks, number, reordered, scoring
 
 _width = integer("n_embed", "hidden_size")
 
@@ -43,6 +43,7 @@ BLOOM = HuggingFaceTable(
         "mlp.dense_h_to_4h": "ffn_up",
         "mlp.dense_4h_to_h": "ffn_down",
     },
+    gguf_limits={"architectures": lacks("cls.*")},
 )
 
 

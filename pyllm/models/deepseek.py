@@ -8,14 +8,18 @@ from pyllm.formats import (
     DECODER,
     STACKED_EXPERTS,
     Metadata,
+    Opened,
     Rule,
     Target,
     choice,
     constant,
     flag,
+    implied,
     integer,
+    lacks,
     latent_rope_settings,
     number,
+    provided,
     reshaped,
     split,
     transposed,
@@ -44,6 +48,10 @@ def _expert_groups(config: Metadata) -> dict[str, Any]:
 def _expansion(keys: Target, values: Target, value_size: int | str) -> Rule:
     """Parts the matrix that expands a latent: each head has rows for its key, then for its value."""
     return reshaped(split(keys, values, sizes=[-1, value_size]), "attention.head_count", -1, "attention.kv_lora_rank")
+
+
+def _usual_group_terms(model: Opened) -> int:
+    return 2 if model.keys.get("expert_gating_func") == 2 or model.find("*.exp_probs_b.bias") else 1
 
 
 DEEPSEEK = DECODER.extend(
@@ -83,6 +91,22 @@ DEEPSEEK = DECODER.extend(
         "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
         **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
     },
+    gguf_limits={
+        "partial_rotary_factor": None,
+        "mscale": implied("rope.scaling.attn_factor", 1),
+        "rope_interleave": implied("rope.interleaved", True),
+        "topk_method": implied("expert_group_terms", _usual_group_terms),
+        "attention_bias": lacks("*.attn_*.bias"),
+        "n_shared_experts": provided(
+            lambda model: model.find("*_shexp.weight") or not model.find("*_exps.weight"), "shared experts"
+        ),
+        # llama.cpp knows the lite models by their depth.
+        "q_lora_rank": provided(
+            lambda model: model.keys["block_count"] not in (26, 27) or model.find("*.attn_q.weight"),
+            "uncompressed queries if it has 26 or 27 layers",
+        ),
+    },
+    gguf_keys={"attention.q_lora_rank": 0, "expert_shared_count": 0},
 )
 
 

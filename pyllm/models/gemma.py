@@ -1,7 +1,22 @@
 """Gemma 2, Gemma 3 and EmbeddingGemma: each branch is normalised on both sides, and most layers have a window."""
 
+from collections.abc import Callable
+
 from pyllm import nn
-from pyllm.formats import DECODER, Metadata, flag, layered_rope_settings, plus_one
+from pyllm.formats import (
+    DECODER,
+    Metadata,
+    Opened,
+    PeriodicWindows,
+    flag,
+    implied,
+    is_tied,
+    lacks,
+    layered_rope_settings,
+    plus_one,
+    provided,
+    size_of,
+)
 
 
 def _score_scale(config: Metadata) -> float:
@@ -9,6 +24,12 @@ def _score_scale(config: Metadata) -> float:
         raise config.invalid("query_pre_attn_scalar", "positive")
     return float(scalar**-0.5)
 
+
+def _usual_scale(layers_of_27b: int) -> Callable[[Opened], float]:
+    return lambda model: _default_scale(nn.Config(model.keys, 1), layers_of_27b)
+
+
+_ALTERNATE, _EVERY_SIXTH = PeriodicWindows(2), PeriodicWindows(6, is_optional=True)
 
 NORMS = {
     "input_layernorm": "attn_norm",
@@ -28,6 +49,7 @@ GEMMA = DECODER.extend(
     requires={"hidden_act": None, "hidden_activation": ["gelu_pytorch_tanh", "gelu_new"]},
     keys={"final_logit_softcapping": lambda config: config.number("final_logit_softcapping", 0.0)},
     required=dict.fromkeys([nn.QKV_BIASES, "*.attn_output.bias"], flag("attention_bias")),
+    gguf_limits={"attention_bias": lacks("*.attn_output.bias")},
 )
 
 GEMMA2 = GEMMA.extend(
@@ -44,6 +66,14 @@ GEMMA2 = GEMMA.extend(
     },
     tensors={"norm": plus_one("output_norm")},
     blocks={name: plus_one(target) for name, target in NORMS.items()},
+    gguf_limits={
+        "query_pre_attn_scalar": implied("attention.scale", _usual_scale(46)),
+        "layer_types": _ALTERNATE.limit,
+        "attn_logit_softcapping": provided(lambda model: model.keys["attn_logit_softcapping"], "a softcap"),
+        "final_logit_softcapping": provided(lambda model: model.keys["final_logit_softcapping"], "a softcap"),
+        "tie_word_embeddings": provided(is_tied, "its output tied to its embedding"),
+    },
+    gguf_groups={"windows": _ALTERNATE.keys, "output": lambda model: {"output.weight": None}},
 )
 
 GEMMA3 = GEMMA2.extend(
@@ -56,6 +86,39 @@ GEMMA3 = GEMMA2.extend(
         "attention.causal": lambda config: False if config.flag("use_bidirectional_attention", False) else None,
     },
     groups={"rope": layered_rope_settings},
+    gguf_limits={
+        "query_pre_attn_scalar": implied("attention.scale", _usual_scale(62)),
+        "layer_types": _EVERY_SIXTH.limit,
+        **dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping", "tie_word_embeddings"]),
+    },
+    gguf_groups={"windows": _EVERY_SIXTH.keys, "output": None},
+    gguf_variants={"gemma-embedding": lambda model: not model.keys.flag("attention.causal", True)},
+)
+
+
+def _has_plain_projections(model: Opened) -> bool:
+    activations = {model.keys.get(f"dense_{number}_activation", "identity") for number in (2, 3)}
+    first, second, width = model.find("dense_2.weight"), model.find("dense_3.weight"), model.keys["embedding_length"]
+    returns = not first or (second or first).shape[0] == width
+    return activations == {"identity"} and returns and not model.find("dense_?.bias")
+
+
+EMBEDDING_GEMMA = GEMMA3.extend(
+    "gemma-embedding",
+    model_types={},
+    gguf_limits={
+        "layer_types": PeriodicWindows(6).limit,
+        "Dense": provided(
+            _has_plain_projections,
+            "projections that have no bias or activation, and end at the model's width; dense=False (--no-dense) "
+            "leaves them out",
+        ),
+    },
+    gguf_keys={
+        f"dense_{number}_feat_{side}": size_of(f"dense_{number}.weight", axis)
+        for number in (2, 3)
+        for axis, side in enumerate(["out", "in"])
+    },
 )
 
 
@@ -88,10 +151,10 @@ class Gemma(nn.Decoder):
         return nn.softcap(super().logits(hidden), self.final_softcap)
 
 
-def _scale(config: nn.Config, layers_of_27b: int) -> float:
+def _default_scale(config: nn.Config, layers_of_27b: int) -> float:
     """Converters drop this setting. It departs from the usual one only in the 27B models, which their depth betrays."""
     size = config.width / config.heads[0] if config.layers == layers_of_27b else config.key_size
-    return config.positive("attention.scale", size**-0.5)
+    return float(size**-0.5)
 
 
 class Gemma2(Gemma):
@@ -103,7 +166,7 @@ class Gemma2(Gemma):
         if base := config.positive("rope.freq_base_swa", 0):
             self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=base)
         self.windows = config.windows(4096, period=2)
-        self.scale = _scale(config, layers_of_27b=46)
+        self.scale = config.positive("attention.scale", _default_scale(config, layers_of_27b=46))
         self.softcap = config.not_negative("attn_logit_softcapping", 50)
         super().__init__(config, weights)
 
@@ -123,7 +186,7 @@ class Gemma3(Gemma):
         self.rope = nn.Rope(config, weights, interleaved=False)
         self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=10000, scaled=False)
         self.windows = config.windows(period=6)
-        self.scale = _scale(config, layers_of_27b=62)
+        self.scale = config.positive("attention.scale", _default_scale(config, layers_of_27b=62))
         super().__init__(config, weights)
         if not self.causal:
             (weights / "output").ignore()
@@ -141,5 +204,5 @@ class Gemma3(Gemma):
 class EmbeddingGemma(Gemma3):
     """Only GGUF has a name for it. Its folder is one of Gemma 3, with "use_bidirectional_attention"."""
 
-    table = GEMMA3.extend("gemma-embedding", model_types={})
+    table = EMBEDDING_GEMMA
     causal = False

@@ -7,13 +7,18 @@ import numpy as np
 from pyllm import nn
 from pyllm.formats import (
     Metadata,
+    Opened,
+    StoredTensor,
     constant,
     full_precision,
     head_size,
     integer,
+    lacks,
     layered_rope_settings,
     layers_of,
     of_full_layers,
+    provided,
+    size_of,
     when,
 )
 from pyllm.models.gemma import GEMMA, NORMS, Gemma
@@ -42,6 +47,17 @@ def _layer_settings(config: Metadata) -> dict[str, Any]:
         "attention.key_length": full_size,
         "attention.value_length": full_size,
     }
+
+
+def _shares_last_two(model: Opened) -> bool:
+    if not (shared := model.keys.integer("attention.shared_kv_layers", 0)):
+        return True
+    return list(model.keys["attention.sliding_window_pattern"][:-shared][-2:]) == [True, False]
+
+
+def _rope_divisors(model: Opened) -> dict[str, Any]:
+    ones = StoredTensor.from_floats("rope_freqs.weight", np.ones(model.keys["attention.key_length"] // 2))
+    return {ones.name: model.find(ones.name) or ones}
 
 
 _ROPE = {
@@ -89,6 +105,15 @@ GEMMA4 = GEMMA.extend(
         "experts.gate_up_proj": "ffn_gate_up_exps.weight",
         "experts.down_proj": "ffn_down_exps.weight",
     },
+    gguf_limits={
+        "rope_scaling": lacks("rope_factors_*"),
+        "num_kv_shared_layers": provided(_shares_last_two, "a sliding and then a full layer before those that share"),
+        "vocab_size_per_layer_input": provided(
+            lambda model: size_of("per_layer_token_embd.weight", 0)(model) in (None, model.keys["vocab_size"]),
+            "as many rows in both embeddings",
+        ),
+    },
+    gguf_groups={"rope": _rope_divisors},
 )
 
 

@@ -31,6 +31,8 @@ GLM4_MOE = DECODER.extend(
         "post_attention_layernorm": "post_attention_norm",
         "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     },
+    gguf_limits={"partial_rotary_factor": None},
+    gguf_keys={"expert_gating_func": 2},
 )
 
 

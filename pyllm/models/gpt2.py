@@ -2,7 +2,19 @@
 
 from pyllm import nn
 from pyllm.errors import ArgumentError
-from pyllm.formats import HuggingFaceTable, choice, flag, integer, labels, number, scoring, transposed
+from pyllm.formats import (
+    HuggingFaceTable,
+    choice,
+    flag,
+    implied,
+    integer,
+    labels,
+    lacks,
+    number,
+    scoring,
+    size_of,
+    transposed,
+)
 
 _ACTIVATIONS: dict[str, nn.Layer] = {"gelu": nn.ops.gelu, "gelu_erf": nn.ops.gelu_erf, "relu": nn.ops.relu}
 _TANH_FORMS = dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], "gelu")
@@ -46,6 +58,13 @@ GPT2 = HuggingFaceTable(
         "attn.bias": None,
         "attn.masked_bias": None,
     },
+    gguf_limits={
+        "architectures": lacks("cls.*"),
+        "activation_function": implied("activation", "gelu"),
+        "scale_attn_weights": implied("attention.scale_by_size", True),
+        "scale_attn_by_inverse_layer_idx": implied("attention.scale_by_depth", False),
+    },
+    gguf_keys={"feed_forward_length": size_of("*.ffn_up.weight", 0)},
 )
 
 

@@ -3,10 +3,25 @@
 from typing import Any
 
 from pyllm import nn
-from pyllm.formats import DECODER, Metadata, alternating, flag, full_precision, number, rope_settings, transposed
+from pyllm.formats import (
+    DECODER,
+    Metadata,
+    PeriodicWindows,
+    alternating,
+    flag,
+    full_precision,
+    has,
+    implied,
+    number,
+    own_output,
+    rope_settings,
+    size_of,
+    transposed,
+)
 
 _TRUNCATE = "rope.scaling.yarn_truncate"
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+_ALTERNATE = PeriodicWindows(2)
 _GATE_AND_UP = alternating("ffn_gate_exps.weight", "ffn_up_exps.weight")
 
 
@@ -38,6 +53,14 @@ GPT_OSS = DECODER.extend(
         "mlp.experts.down_proj_blocks": "ffn_down_exps.weight",
         "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
     },
+    gguf_limits={
+        "swiglu_limit": implied("swiglu_limit", 7),
+        "swiglu_alpha": implied("swiglu_alpha", 1.702),
+        "layer_types": _ALTERNATE.limit,
+        "attention_bias": has("*.attn_output.bias"),
+    },
+    gguf_keys={"expert_feed_forward_length": size_of("*.ffn_down_exps.weight", -1)},
+    gguf_groups={"windows": _ALTERNATE.keys, "output": own_output},
 )
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyllm import nn
-from pyllm.formats import DECODER, Metadata, choice, full_precision, head_size, integer, number
+from pyllm.formats import DECODER, Metadata, choice, full_precision, head_size, integer, number, provided
 
 
 def _yarn_settings(config: Metadata) -> dict[str, Any]:
@@ -15,6 +15,7 @@ def _yarn_settings(config: Metadata) -> dict[str, Any]:
         "rope.scaling.factor": config.number("scaling_factor"),
         "rope.scaling.original_context_length": config.integer("original_max_position_embeddings"),
         "rope.scaling.yarn_ext_factor": config.number("extrapolation_factor", None),
+        "rope.scaling.yarn_attn_factor": config.number("attn_factor", None),
         "rope.scaling.yarn_beta_fast": config.number("beta_fast", 32.0),
         "rope.scaling.yarn_beta_slow": config.number("beta_slow", None),
     }
@@ -47,6 +48,9 @@ GROK = DECODER.extend(
         "attn_logit_softcapping": number("attn_logit_softcapping", "max_attn_value"),
         "final_logit_softcapping": number("final_logit_softcapping"),
         "expert_feed_forward_length": integer("moe_intermediate_size", "intermediate_size"),
+        # GGUF files record these two, though they have no effect.
+        "router_logit_softcapping": number("router_logit_softcapping"),
+        "attention.temperature_length": lambda config: max(config.integer("attn_temperature_len", 0), 0) or None,
     },
     groups={"yarn": _yarn_settings},
     split_axes={"*.experts.*.w[13].weight": 0, "*.experts.*.w2.weight": 1},
@@ -74,6 +78,9 @@ GROK = DECODER.extend(
         "moe_block.experts.*.linear": "ffn_gate_exps",
         "moe_block.experts.*.linear_1": "ffn_down_exps",
         "moe_block.experts.*.linear_v": "ffn_up_exps",
+    },
+    gguf_limits={
+        "attn_logit_softcapping": provided(lambda model: model.keys.get("attn_logit_softcapping") != 0, "a softcap")
     },
 )
 

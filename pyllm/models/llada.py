@@ -1,10 +1,16 @@
 """LLaDA, LLaDA-MoE and LLaDA2-MoE: familiar decoders whose tokens see ahead, and which fill in masks."""
 
 from pyllm import nn
-from pyllm.formats import HuggingFaceTable, integer
+from pyllm.formats import HuggingFaceTable, heads_fill_width, integer, own_output
 from pyllm.models.bailing import BAILING_MOE2, BailingMoe2
 from pyllm.models.llama import Llama
 from pyllm.models.qwen import QWEN3_MOE, Qwen3Moe
+
+_UNMASKING = {
+    "attention.causal": False,
+    "diffusion.shift_logits": False,
+    "tokenizer.ggml.mask_token_id": lambda model: model.keys.get("mask_token_id"),
+}
 
 LLADA_MOE = QWEN3_MOE.extend(
     "llada-moe",
@@ -25,6 +31,9 @@ LLADA_MOE = QWEN3_MOE.extend(
         "expert_weights_norm": None,  # The original ignores "norm_topk_prob".
         "mask_token_id": integer("mask_token_id"),
     },
+    gguf_limits={"head_dim": heads_fill_width},
+    gguf_keys=_UNMASKING,
+    gguf_groups={"output": own_output},
 )
 
 LLADA2 = BAILING_MOE2.extend(
@@ -33,6 +42,7 @@ LLADA2 = BAILING_MOE2.extend(
     # With a capacity, the tokens of a block choose their experts together.
     requires={"expert_capacity": [None], "is_causal": None},
     keys={"attention.block_length": integer("block_length", "block_size"), "mask_token_id": integer("mask_token_id")},
+    gguf_keys=_UNMASKING,
 )
 
 

@@ -32,6 +32,8 @@ LLAMA = DECODER.extend(
         "mlp.experts.gate_up_proj": split("ffn_gate_exps.weight", "ffn_up_exps.weight"),
         "mlp.experts.down_proj": "ffn_down_exps.weight",
     },
+    gguf_limits={"rope_scaling": None},
+    gguf_keys={"rope.scaling.type": lambda model: model.find("rope_factors_*") and "longrope"},
 )
 
 

@@ -10,9 +10,13 @@ from pyllm.formats import (
     constant,
     flag,
     full_precision,
+    has,
+    implied,
     integer,
+    lacks,
     negative_exp,
     number,
+    provided,
     reshaped,
     squeezed,
 )
@@ -73,6 +77,16 @@ MAMBA = HuggingFaceTable(
         "mixer.D": "ssm_d",
         "mixer.out_proj": "ssm_out",
     },
+    gguf_limits={
+        "expand": implied("ssm.inner_size", lambda model: 2 * model.keys["embedding_length"]),
+        # llama.cpp uses the norms' epsilon. The published FalconMamba has 1e-6, which differs too little to matter.
+        "mixer_rms_eps": implied(
+            "ssm.dt_b_c_rms_epsilon", lambda model: model.keys["attention.layer_norm_rms_epsilon"], 1e-6
+        ),
+        "use_bias": lacks("*.ssm_in.bias", "*.ssm_out.bias"),
+        "use_conv_bias": has("*.ssm_conv1d.bias"),
+    },
+    gguf_keys={"feed_forward_length": 0, "attention.head_count": 0},
 )
 
 MAMBA2 = MAMBA.extend(
@@ -91,6 +105,14 @@ MAMBA2 = MAMBA.extend(
         "mixer.D": full_precision(reshaped("ssm_d", -1, 1)),
         "mixer.norm": full_precision(reshaped("ssm_norm", "ssm.group_count", -1)),
     },
+    gguf_limits={
+        "expand": None,
+        "time_step_limit": provided(
+            lambda model: not any(f"ssm.time_step_{end}" in model.keys for end in ("min", "max")), "unbounded steps"
+        ),
+    },
+    # Some versions of llama.cpp size the input projection by this key, and the others ignore it.
+    gguf_keys={"attention.head_count": lambda model: model.keys["ssm.time_step_rank"]},
 )
 
 

@@ -2,17 +2,41 @@
 
 from typing import ClassVar
 
+import numpy as np
+
 from pyllm import nn
-from pyllm.formats import DECODER, STACKED_EXPERTS, flag, full_precision, integer, switched_windows, when
+from pyllm.formats import (
+    DECODER,
+    STACKED_EXPERTS,
+    Opened,
+    flag,
+    full_precision,
+    heads_fill_width,
+    implied,
+    integer,
+    lacks,
+    own_output,
+    provided,
+    size_of,
+    switched_windows,
+    when,
+)
 
 _EXPERT_KEYS = {
     "expert_count": integer("num_local_experts", "num_experts"),
     "expert_feed_forward_length": integer("moe_intermediate_size"),
     "expert_weights_norm": flag("norm_topk_prob"),
 }
+_ALL_SPARSE = {"mlp_only_layers or decoder_sparse_step": lacks("*.ffn_up.weight")}
 _MOE = {"hidden_size": 2048, "num_hidden_layers": 24, "norm_topk_prob": False}
 _QWEN2_VL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
 _QWEN3_VL = {"rope_theta": 5e5, "head_dim": 128, "max_position_embeddings": 128000}
+
+
+def _has_no_window(model: Opened) -> bool:
+    slides = model.keys.get("attention.sliding_window_pattern", [True])
+    return not model.keys.get("attention.sliding_window") or not np.any(slides)
+
 
 QWEN2 = DECODER.extend(
     "qwen2",
@@ -22,6 +46,7 @@ QWEN2 = DECODER.extend(
     keys={"attention.sliding_window": None, "attention.sliding_window_pattern": None},
     groups={"windows": switched_windows},
     required={nn.QKV_BIASES: lambda config: config.flag("qkv_bias", True)},
+    gguf_limits={"use_sliding_window": provided(_has_no_window, "full attention"), "head_dim": heads_fill_width},
 )
 
 QWEN2_MOE = QWEN2.extend(
@@ -36,6 +61,9 @@ QWEN2_MOE = QWEN2.extend(
     blocks=STACKED_EXPERTS
     | {f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")}
     | {"mlp.shared_expert_gate": full_precision("ffn_gate_inp_shexp")},
+    gguf_limits=_ALL_SPARSE | {"norm_topk_prob": implied("expert_weights_norm", False)},
+    gguf_keys={"expert_shared_feed_forward_length": size_of("*.ffn_up_shexp.weight", 0)},
+    gguf_groups={"output": own_output},
 )
 
 QWEN3 = QWEN2.extend(
@@ -43,6 +71,7 @@ QWEN3 = QWEN2.extend(
     model_types={"qwen3": {"head_dim": 128}, "qwen3_vl": _QWEN3_VL},
     required=dict.fromkeys([nn.QKV_BIASES, "*.attn_output.bias"], flag("attention_bias")),
     blocks={"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
+    gguf_limits={"head_dim": None, "architectures": None, "attention_bias": lacks("*.attn_output.bias")},
 )
 
 QWEN3_MOE = QWEN3.extend(
@@ -54,6 +83,7 @@ QWEN3_MOE = QWEN3.extend(
     keys=_EXPERT_KEYS | {"attention.sliding_window": when("use_sliding_window", integer("sliding_window"))},
     groups={"windows": None},
     blocks=STACKED_EXPERTS,
+    gguf_limits=_ALL_SPARSE | {"architectures": lacks("cls.*"), "norm_topk_prob": implied("expert_weights_norm", True)},
 )
 
 

@@ -8,10 +8,13 @@ from pyllm.formats import (
     DECODER,
     STACKED_EXPERTS,
     Metadata,
+    Opened,
     constant,
     flag,
     full_precision,
+    implied,
     integer,
+    lacks,
     layers_of,
     negative_exp,
     plus_one,
@@ -30,6 +33,21 @@ def _tiled(indices: NDArray[np.intp], keys: Metadata) -> NDArray[np.intp]:
     key_heads, values = keys.integer("ssm.group_count"), indices[-keys.integer("ssm.inner_size") :]
     values[:] = values.reshape(key_heads, keys.integer("ssm.time_step_rank") // key_heads, -1).swapaxes(0, 1).ravel()
     return indices
+
+
+def _full_interval(model: Opened) -> dict[str, int | None]:
+    """Not every version of llama.cpp reads the list of recurrent layers, so a regular one becomes its interval."""
+    if (listed := model.keys.array("attention.recurrent_layers", None)) is None:
+        return {}
+    interval = int(np.argmin([*listed, False])) + 1
+    is_regular = np.array_equal(listed, np.arange(1, len(listed) + 1) % interval > 0)
+    return {"full_attention_interval": interval, "attention.recurrent_layers": None} if is_regular else {}
+
+
+def _sections(model: Opened) -> list[int]:
+    """RoPE's pairs are dealt to an image's time, height and width, which text does not tell apart."""
+    pairs = model.keys.integer("rope.dimension_count") // 2
+    return [*(len(range(first, pairs, 3)) for first in range(3)), 0]
 
 
 QWEN35 = DECODER.extend(
@@ -68,6 +86,15 @@ QWEN35 = DECODER.extend(
         "linear_attn.norm": "ssm_norm",
         "linear_attn.out_proj": reordered("ssm_out", _tiled, axis=-1),
     },
+    gguf_limits={
+        "partial_rotary_factor": None,
+        "attention_bias": lacks("*.attn_output.bias"),
+        "linear_value_head_dim": implied(
+            "ssm.inner_size", lambda model: model.keys["ssm.time_step_rank"] * model.keys["ssm.state_size"]
+        ),
+    },
+    gguf_keys={"rope.dimension_sections": _sections},
+    gguf_groups={"interval": _full_interval},
 )
 
 QWEN35_MOE = QWEN35.extend(

@@ -1,22 +1,28 @@
 """RWKV6, and Qwen2 with RWKV6's time mix in place of attention."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from operator import itemgetter
+from typing import Any
 
 from pyllm import nn
 from pyllm.formats import (
     DECODER,
     HuggingFaceTable,
     Metadata,
+    Opened,
     Rule,
     Target,
     constant,
     head_size,
     integer,
     number,
+    own_output,
     reordered,
+    size_of,
     transposed,
 )
+from pyllm.formats.transforms import stacked, widened
 from pyllm.nn import TOKENS, ops
 
 _MIXES = "wkvrg"  # What the five blends of a token and the one before are for: decay, key, value, receptance and gate.
@@ -40,6 +46,34 @@ def _hidden_size(config: Metadata) -> int:
 def _from_rkvwg(name: str) -> Rule:
     order = ["rkvwg".index(mix) for mix in _MIXES]
     return transposed(reordered(name, lambda rows, _: rows.reshape(len(order), -1)[order], axis=0))
+
+
+def _fused_blends(model: Opened) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for layer in range(model.keys.integer("block_count")):
+        fused, *names = (f"blk.{layer}.time_mix_lerp_{mix}.weight" for mix in ["fused", *_MIXES])
+        shape = (1, 1, model.keys.integer("embedding_length"))
+        parts = [replace(widened(model.tensors[name]), shape=shape) for name in names]
+        changes |= dict.fromkeys(names) | {fused: stacked(fused, parts)}
+    return changes
+
+
+def _rescaling(name: str, keys: Metadata) -> float:
+    """In GGUF, what joins the halved stream is halved in the weights."""
+    period = keys.integer("rescale_every_n_layers", 0)
+    joins = name.endswith(("time_mix_output.weight", "channel_mix_value.weight"))
+    return 0.5 ** (int(name.split(".")[1]) // period) if joins and period else 1
+
+
+_GGUF_KEYS = {
+    "time_mix_extra_dim": size_of("*.time_mix_w2.weight", -1),
+    "time_decay_extra_dim": size_of("*.time_mix_decay_w2.weight", -1),
+}
+_GGUF_GROUPS = {
+    "blends": _fused_blends,
+    "output": own_output,
+    "keys": lambda model: {"attention.head_count": 0, "rescale_in_weights": None},
+}
 
 
 RWKV6 = HuggingFaceTable(
@@ -72,6 +106,9 @@ RWKV6 = HuggingFaceTable(
         **{f"feed_forward.time_maa_{mix}": f"channel_mix_lerp_{mix}.weight" for mix in "kr"},
         **{f"feed_forward.{part}": f"channel_mix_{part}" for part in ("receptance", "key", "value")},
     },
+    gguf_keys=_GGUF_KEYS,
+    gguf_groups=_GGUF_GROUPS,
+    gguf_factor=_rescaling,
 )
 
 RWKV6_QWEN2 = DECODER.extend(
@@ -93,6 +130,8 @@ RWKV6_QWEN2 = DECODER.extend(
         "self_attn.v_proj": "time_mix_value",
         "self_attn.o_proj": "time_mix_output",
     },
+    gguf_keys=_GGUF_KEYS | {"token_shift_count": 1},
+    gguf_groups=_GGUF_GROUPS,
 )
 
 

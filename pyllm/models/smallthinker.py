@@ -1,7 +1,16 @@
 """SmallThinker: experts with ReLU, which are chosen before attention. Beside sliding layers, full ones have no RoPE."""
 
 from pyllm import nn
-from pyllm.formats import DECODER, array, full_precision, integer
+from pyllm.formats import DECODER, PeriodicWindows, array, full_precision, implied, integer, size_of
+
+_PERIOD = 4
+_WINDOWS = PeriodicWindows(_PERIOD, full_first=True, is_optional=True)
+
+
+def _usual_rope_layers(config: nn.Config) -> list[int]:
+    slides = any(config.windows(period=_PERIOD, full_first=True))
+    return [int(layer % _PERIOD > 0 or not slides) for layer in range(config.layers)]
+
 
 SMALLTHINKER = DECODER.extend(
     "smallthinker",
@@ -34,9 +43,13 @@ SMALLTHINKER = DECODER.extend(
         "block_sparse_moe.experts.*.up": "ffn_up_exps",
         "block_sparse_moe.experts.*.down": "ffn_down_exps",
     },
+    gguf_limits={
+        "sliding_window_layout": _WINDOWS.limit,
+        "rope_layout": implied("rope.layers", lambda model: _usual_rope_layers(nn.Config(model.keys, 1))),
+    },
+    gguf_keys={"expert_feed_forward_length": size_of("*.ffn_down_exps.weight", -1)},
+    gguf_groups={"windows": _WINDOWS.keys, "rope": lambda model: {"rope.layers": None}},
 )
-
-_PERIOD = 4
 
 
 class SmallThinker(nn.Decoder):
@@ -48,8 +61,7 @@ class SmallThinker(nn.Decoder):
             self.sliding_rope = nn.Rope(config, weights, interleaved=False, sliding_base=base)
         self.windows = config.windows(period=_PERIOD, full_first=True)
         # Only a folder lists the layers that have RoPE.
-        usual = [layer % _PERIOD > 0 or not any(self.windows) for layer in range(config.layers)]
-        self.has_rope = config.keys.per_layer("rope.layers", config.layers, usual)
+        self.has_rope = config.keys.per_layer("rope.layers", config.layers, _usual_rope_layers(config))
         super().__init__(config, weights)
 
     def make_block(self, weights: nn.Weights, layer: int) -> nn.AnyBlock:

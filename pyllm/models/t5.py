@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from pyllm import nn
-from pyllm.formats import HuggingFaceTable, Metadata, choice, flag, integer, number
+from pyllm.formats import HuggingFaceTable, Metadata, choice, flag, implied, integer, number
 from pyllm.nn import ops
 
 _ACTIVATIONS = {"relu": ops.relu, "gelu_new": ops.gelu, "gelu": ops.gelu_erf, "silu": ops.silu}
@@ -80,6 +80,13 @@ T5_TABLE = HuggingFaceTable(
             **_feed_forward_names("layer.2"),
         },
     },
+    gguf_limits={
+        "relative_attention_max_distance": implied("attention.relative_max_distance", 128),
+        "feed_forward_proj": implied(
+            "hidden_activation", lambda model: "gelu_new" if model.find("*.ffn_gate.weight") else "relu"
+        ),
+    },
+    gguf_variants={"t5encoder": lambda model: not model.find("dec.*")},
 )
 
 
@@ -165,7 +172,7 @@ class _Stack:
 
 
 class T5Encoder(nn.Architecture):
-    table = T5_TABLE.extend("t5encoder", model_types={})
+    table = T5_TABLE.extend("t5encoder", model_types={}, gguf_keys={"attention.causal": False})
 
     def __init__(self, config: nn.Config, weights: nn.Weights) -> None:
         self.embedding = nn.Embedding(weights / "token_embd", config.vocabulary_size, config.width)

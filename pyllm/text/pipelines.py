@@ -29,6 +29,8 @@ class PreTokenizer:
     lowercase: bool
     drop_blanks: bool
     nfc: bool = False
+    is_preferred: bool = False
+    is_recent: bool = False
 
 
 @functools.cache
@@ -49,6 +51,8 @@ def known_pre_tokenizers() -> dict[str, PreTokenizer]:
             characters=family.get("characters", False),
             lowercase=family.get("lowercase", False),
             drop_blanks=family.get("drop_blanks", False),
+            is_preferred=name in table["preferred"],
+            is_recent=name in table["recent"],
         )
         for family in table["family"]
         for name in family["names"]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from pyllm.formats import Metadata
 
 # Files often declare one end token and leave out the one that the chat template uses.
-_END_OF_TURN = frozenset(
+END_OF_TURN = frozenset(
     {
         *("<|im_end|>", "<|ifm|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>"),
         *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
@@ -31,7 +31,7 @@ _END_OF_TURN_BESIDE = {"[gMASK]": ("<|user|>", "<|observation|>"), "<|eos|>": ("
 _GEMMA_MARKERS = frozenset({"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'})
 _HARMONY_MARKERS = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
 
-_ROLE_KEYS = {
+ROLE_KEYS = {
     "bos": "tokenizer.ggml.bos_token_id",
     "eos": "tokenizer.ggml.eos_token_id",
     "eot": "tokenizer.ggml.eot_token_id",
@@ -44,7 +44,7 @@ _ROLE_KEYS = {
 _ADD_BOS_KEY = "tokenizer.ggml.add_bos_token"
 _ADD_EOS_KEY = "tokenizer.ggml.add_eos_token"
 _ADD_SEP_KEY = "tokenizer.ggml.add_sep_token"
-_TEMPLATE_KEY = "tokenizer.chat_template"
+TEMPLATE_KEY = "tokenizer.chat_template"
 
 # What stands for the two texts among the token ids of a pair's template.
 FIRST_TEXT, SECOND_TEXT = -1, -2
@@ -81,7 +81,7 @@ class Vocabulary:
         """Apply the metadata's settings over the reader's, then settle which tokens are control and end tokens."""
         old_roles, old_frame = dict(self.roles), (self.prefix, self.suffix)
         heeded = metadata.unused_overrides() if self.fixed_frame else metadata
-        for role, key in _ROLE_KEYS.items():
+        for role, key in ROLE_KEYS.items():
             if key not in metadata:
                 continue
             token_id = metadata.integer(key)
@@ -103,8 +103,8 @@ class Vocabulary:
         if _ADD_SEP_KEY in metadata or old_frame != (self.prefix, self.suffix):
             self.pair = None
         for key in metadata:
-            if key == _TEMPLATE_KEY or key.startswith(_TEMPLATE_KEY + "."):
-                self.templates[key[len(_TEMPLATE_KEY) + 1 :] or "default"] = metadata.string(key)
+            if key == TEMPLATE_KEY or key.startswith(TEMPLATE_KEY + "."):
+                self.templates[key[len(TEMPLATE_KEY) + 1 :] or "default"] = metadata.string(key)
 
         self.end_ids.update(self.ids_of("eos", "eot", "eom"), self._well_known_ends())
         self._mark_controls()
@@ -130,7 +130,7 @@ class Vocabulary:
 
     def _well_known_ends(self) -> Iterator[int]:
         ids = {token.content: token_id for token_id, token in self.added.items()}
-        ends = _END_OF_TURN.union(*(texts for sign, texts in _END_OF_TURN_BESIDE.items() if sign in ids))
+        ends = END_OF_TURN.union(*(texts for sign, texts in _END_OF_TURN_BESIDE.items() if sign in ids))
         found = {text: ids[text] for text in ends & ids.keys()}
         if "<|return|>" in found or "<|calls|>" in found:
             found.pop("<|end|>", None)  # In these formats it ends one message of a turn that goes on.

@@ -81,6 +81,7 @@ GROK2 |= {"embedding_multiplier_scale": 5, "output_multiplier_scale": 0.5, "resi
 GROK2 |= {"attn_logit_softcapping": 4, "final_logit_softcapping": 5, "router_logit_softcapping": 30}
 GROK2 |= {"rope_type": "original", "original_max_position_embeddings": 256, "scaling_factor": 4, "beta_fast": 8}
 GROK2 |= {"beta_slow": 1, "extrapolation_factor": 1, "attn_factor": 1, "sliding_window_size": -1}
+GROK2 |= {"attn_temperature_len": 1024}
 
 # GGUF's name, then that in each model type's checkpoint.
 NAMES = """

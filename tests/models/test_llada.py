@@ -87,8 +87,7 @@ def llada2_folder(test_data, tmp_path):
     return make
 
 
-@pytest.fixture
-def llada_moe_folder(test_data, tmp_path):
+def llada_moe_maker(test_data, tmp_path):
     """A function from settings to a folder that holds the fixture's weights under their published names."""
     stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(test_data / "fixtures/llada-moe.gguf").tensors}
     names = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
@@ -114,6 +113,11 @@ def llada_moe_folder(test_data, tmp_path):
         return tmp_path
 
     return make
+
+
+@pytest.fixture
+def llada_moe_folder(test_data, tmp_path):
+    return llada_moe_maker(test_data, tmp_path)
 
 
 def test_llada_moe_matches_llama_cpp(test_data, llada_moe_folder, each_backend):
