@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from pyllm.errors import ModelFileError
+from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats.gguf import SPLIT_SUFFIX, part_names
+from pyllm.formats.peft import PICKLED_ADAPTER
 from pyllm.formats.safetensors import INDEX_NAME, has_weights, weight_names
 
 # Only types that have kernels: any other would be downloaded and then refused.
@@ -42,6 +43,8 @@ def download(
         if weights and not tag and _ADAPTER_FILES[0] in files and (adapter or not has_model):
             if check and adapter is False:
                 raise ModelFileError(f"{name!r} is a LoRA adapter; load its base model, and give it to load_lora()")
+            if _ADAPTER_FILES[1] not in files and "adapter_model.bin" in files:
+                raise UnsupportedError(f"{name!r} {PICKLED_ADAPTER}")
             return repository.fetch(_ADAPTER_FILES)
         if tag or (models and not has_safetensors_model(files)):
             parts = part_names(_choose(name, models, tag))

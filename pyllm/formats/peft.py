@@ -19,6 +19,11 @@ from pyllm.formats.metadata import Metadata
 from pyllm.formats.safetensors import read_safetensors
 from pyllm.formats.table import HuggingFaceTable
 
+PICKLED_ADAPTER = (
+    "holds a pickled adapter; loading a pickle can run code, so convert it to safetensors first, with peft: "
+    "AutoPeftModel.from_pretrained(folder).save_pretrained(new_folder)"
+)
+
 _PREFIX = "base_model.model."
 # The adapter's own name, such as "default", is there if the state was saved without the library's help.
 _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<lookup>embedding_)?(?P<letter>[AB])(\.(?!bias$)[\w-]+)?(\.weight)?")
@@ -47,10 +52,7 @@ class PeftFolder:
         """The adapted modules that belong to a part which is not run, such as a vision tower."""
         self._refuse_variants()
         if not weights.exists() and weights.with_suffix(".bin").exists():
-            raise UnsupportedError(
-                f"{self._where} holds a pickled adapter; loading a pickle can run code, so convert it to safetensors "
-                "first, with peft: AutoPeftModel.from_pretrained(folder).save_pretrained(new_folder)"
-            )
+            raise UnsupportedError(f"{self._where} {PICKLED_ADAPTER}")
 
         self.copies: dict[str, StoredTensor] = {}
         """The library saves the base model's embedding and output matrix whole, if either is adapted."""

@@ -1,6 +1,7 @@
 """PEFT adapters as GGUF files, against the library that wrote them and in llama.cpp."""
 
 import json
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -97,6 +98,28 @@ def test_the_file_is_that_of_llama_cpp_s_converter(adapter, test_data):
     assert ours.keys() == theirs.keys()
     for name, data in theirs.items():
         np.testing.assert_array_equal(ours[name], data)
+
+
+def test_an_adapter_on_the_hub(adapter, tmp_path, monkeypatch):
+    listing = SimpleNamespace(
+        sha="first", siblings=[SimpleNamespace(rfilename=path.name) for path in adapter.iterdir()]
+    )
+
+    def download(name, **options):
+        (snapshots := tmp_path / "cache/models--org--adapter/snapshots").mkdir(parents=True, exist_ok=True)
+        return str(copy_folder(adapter, snapshots / "first"))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.model_info", lambda name, **options: listing)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    ours, local = (
+        pyllm.convert(source, f"{index}.gguf").paths[0] for index, source in enumerate(["org/adapter", adapter])
+    )
+    assert ours.read_bytes() == local.read_bytes()
+    listing.siblings = [SimpleNamespace(rfilename=name) for name in ("adapter_config.json", "adapter_model.bin")]
+    with pytest.raises(UnsupportedError, match=r"pickled.*save_pretrained"):
+        pyllm.convert("org/adapter", "lora.gguf")
 
 
 def test_an_adapter_in_16_bits(adapter, test_data, tmp_path, llama_tool):

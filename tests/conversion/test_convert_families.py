@@ -67,6 +67,8 @@ def test_llama_cpp_runs_a_checkpoint_of_16_bits(test_data, tmp_path, llama_tool,
     written = pyllm.convert(folder, tmp_path / "model.gguf")
     assert next(each.type for each in written.tensors if each.name == "token_embd.weight") == "F16"
     assert llama_error(llama_tool, name, written.paths[0]) < 1e-2
+    # Halving RWKV6's matrices rounds those of their values that are too small for F16.
+    assert relative_error(outputs(written.paths[0]), outputs(folder)) <= (1e-4 if name == "rwkv6" else 0)
 
 
 @pytest.mark.parametrize("name", ["grok2", "rwkv6", "rwkv6qwen2", "llada-moe", "bailingmoe2", "gemma-embedding", "t5"])

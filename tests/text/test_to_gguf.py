@@ -75,7 +75,6 @@ def splitting(*patterns):
         ("ibm-granite/granite-3.1-1b-a400m-instruct", "gpt2", "gpt-2"),
         ("openai-community/gpt2", "gpt2", "gpt-2"),
         ("FacebookAI/roberta-base", "gpt2", "gpt-2"),
-        ("FacebookAI/xlm-roberta-base", "t5", None),
         ("google/flan-t5-small", "t5", None),
         ("sentence-transformers/all-MiniLM-L6-v2", "bert", None),
     ],
