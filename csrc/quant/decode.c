@@ -32,7 +32,8 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return result;
 }
 
-INLINE words look_up_word(const uint32_t *table, words index) { return table[index]; }
+INLINE words repeat_byte(words bytes, int index) { return (bytes >> 8 * index & 0xff) * 0x01010101; }
+INLINE words look_up_word(const uint32_t *table, const words *index) { return table[*index]; }
 
 #include "quant/unpack.h"
 

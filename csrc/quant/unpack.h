@@ -10,8 +10,9 @@
  *     block_byte(view)                its lone byte, as words
  *     as_reals(w)                     the same bits
  *     low_half(w), high_half(w)       the 16-bit floats in a word, as reals
+ *     repeat_byte(w, index)           one of its bytes, four times
  *     look_up_bytes(table, w)         each byte, which is below 16, replaced with that entry of the table
- *     look_up_word(table, w)          that entry of a table of words */
+ *     look_up_word(table, &w)         that entry of a table of words */
 #pragma once
 
 #include "quant/format.h"

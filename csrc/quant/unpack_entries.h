@@ -13,49 +13,72 @@
 
 #include "quant/codebooks.h"
 
-/* Moves each of seven signs to the top of its value's nibble. */
-INLINE words seven_signs(words signs) { return signs * 0x01020408u & 0x08888888u; }
-
-/* The eighth is stored, or else makes the number of minus signs even. */
-INLINE words eight_signs(words signs) { return seven_signs(signs & 0x7f) | (signs << 24 & 0x80000000u); }
-INLINE words even_signs(words signs) { return seven_signs(signs) | (seven_signs(signs) * 0x11111111u & 0x80000000u); }
-INLINE words same_signs(words sign) { return (0 - sign) & 0x88888888u; }
-
-INLINE words iq3_s_entry(block_view block, int quad) {
-    return look_up_word(IQ3_S_ENTRIES, bits_at(block, 0, 8 * quad, 8) | bits_at(block, 16, quad, 1) << 8);
+/* Moves each bit of one byte to the top of its value's nibble: by keeping it alone there, and adding what makes it
+ * carry. */
+INLINE words eight_signs(words bytes, int index) {
+    return ((repeat_byte(bytes, index) & 0x88442211u) + 0x00446677u) & 0x88888888u;
 }
 
-INLINE words octet_nibbles(pyllm_type type, block_view block, int octet) {
-    int run = octet / 4, place = octet % 4;
+/* The same for seven bits from `position` on. The eighth makes the number of minus signs even. */
+INLINE words even_signs(words fields, int position) {
+    words seven = eight_signs(fields >> position, 0) & 0x08888888u;
+    return seven | (seven * 0x11111111u & 0x80000000u);
+}
+
+INLINE words same_signs(words sign) { return (0 - sign) & 0x88888888u; }
+
+/* Index `place` of the four whose low bytes are in word `home`. Their other bits are `position` bits into word `high`.
+ */
+INLINE words wide_index(block_view block, int home, int place, int high, int position, int bits) {
+    words low_bits = block_word(block, home), high_bits = block_word(block, high + position / 32) >> position % 32;
+    int from = bits * place;
+    return (low_bits >> 8 * place & 0xff) |
+           ((from > 8 ? high_bits >> (from - 8) : high_bits << (8 - from)) & ((1u << bits) - 1) << 8);
+}
+
+INLINE int octet_entries(pyllm_type type) { return type == PYLLM_IQ3_XXS || type == PYLLM_IQ3_S ? 2 : 1; }
+
+/* The index of entry `place` of a run of 32 values. */
+INLINE words entry_index(pyllm_type type, block_view block, int run, int place) {
     switch (type) {
-    case PYLLM_IQ1_S:
-        return look_up_word(IQ1_ENTRIES, bits_at(block, 0, 8 * octet, 8) | bits_at(block, 8, 16 * run + 3 * place, 3)
-                                                                               << 8) |
-               same_signs(bits_at(block, 8, 16 * run + 15, 1));
+    case PYLLM_IQ1_S: return wide_index(block, run, place, 8, 16 * run, 3);
     case PYLLM_IQ1_M:
-        return look_up_word(IQ1_ENTRIES, bits_at(block, 0, 8 * octet, 8) | bits_at(block, 8, 4 * octet, 3) << 8) |
-               same_signs(bits_at(block, 8, 4 * octet + 3, 1));
-    case PYLLM_IQ2_XXS:
-        return look_up_word(IQ2_XXS_ENTRIES, bits_at(block, 2 * run, 8 * place, 8)) |
-               even_signs(bits_at(block, 2 * run + 1, 7 * place, 7));
-    case PYLLM_IQ2_XS:
-        return look_up_word(IQ2_XS_ENTRIES, bits_at(block, 0, 16 * octet, 9)) |
-               even_signs(bits_at(block, 0, 16 * octet + 9, 7));
-    case PYLLM_IQ2_S:
-        return look_up_word(IQ2_S_ENTRIES, bits_at(block, 0, 8 * octet, 8) | bits_at(block, 16, 2 * octet, 2) << 8) |
-               eight_signs(block_word(block, 8 + run) >> 8 * place);
-    case PYLLM_IQ3_XXS:
-        return look_up_word(IQ3_XXS_ENTRIES, bits_at(block, 0, 16 * octet, 8)) |
-               look_up_word(IQ3_XXS_ENTRIES, bits_at(block, 0, 16 * octet + 8, 8)) << 4 |
-               even_signs(bits_at(block, 16 + run, 7 * place, 7));
-    default:
-        return iq3_s_entry(block, 2 * octet) | iq3_s_entry(block, 2 * octet + 1) << 4 |
-               eight_signs(block_word(block, 18 + run) >> 8 * place);
+        return bits_at(block, run, 8 * place, 8) | (bits_at(block, 8, 16 * run, 16) >> 4 * place & 7) << 8;
+    case PYLLM_IQ2_XXS: return bits_at(block, 2 * run, 8 * place, 8);
+    case PYLLM_IQ2_XS: return bits_at(block, 2 * run, 16 * place, 9);
+    case PYLLM_IQ2_S: return wide_index(block, run, place, 16, 8 * run, 2);
+    case PYLLM_IQ3_XXS: return bits_at(block, 2 * run, 8 * place, 8);
+    default: return wide_index(block, 2 * run + place / 4, place % 4, 16, 8 * run + place / 4 * 4, 1);
     }
 }
 
-INLINE words entry_codes(pyllm_type type, block_view block, int quad) {
-    words nibbles = move_bits(octet_nibbles(type, block, quad / 2), quad % 2 * 4, 0, 4);
+INLINE words octet_signs(pyllm_type type, block_view block, int run, int place) {
+    switch (type) {
+    case PYLLM_IQ1_S: return same_signs(bits_at(block, 8, 16 * run + 15, 1));
+    case PYLLM_IQ1_M: return same_signs(bits_at(block, 8, 16 * run, 16) >> (4 * place + 3) & 1);
+    case PYLLM_IQ2_XXS: return even_signs(block_word(block, 2 * run + 1), 7 * place);
+    case PYLLM_IQ2_XS: return even_signs(block_word(block, 2 * run + place / 2), place % 2 * 16 + 9);
+    case PYLLM_IQ2_S: return eight_signs(block_word(block, 8 + run), place);
+    case PYLLM_IQ3_XXS: return even_signs(block_word(block, 16 + run), 7 * place);
+    default: return eight_signs(block_word(block, 18 + run), place);
+    }
+}
+
+/* `indices` are the octet's one or two. */
+INLINE words octet_magnitudes(pyllm_type type, const words *indices) {
+    switch (type) {
+    case PYLLM_IQ2_XXS: return look_up_word(IQ2_XXS_ENTRIES, indices);
+    case PYLLM_IQ2_XS: return look_up_word(IQ2_XS_ENTRIES, indices);
+    case PYLLM_IQ2_S: return look_up_word(IQ2_S_ENTRIES, indices);
+    case PYLLM_IQ3_XXS: return look_up_word(IQ3_XXS_ENTRIES, indices) | look_up_word(IQ3_XXS_ENTRIES, indices + 1) << 4;
+    case PYLLM_IQ3_S: return look_up_word(IQ3_S_ENTRIES, indices) | look_up_word(IQ3_S_ENTRIES, indices + 1) << 4;
+    default: return look_up_word(IQ1_ENTRIES, indices);
+    }
+}
+
+/* The first or the second quad of an octet. */
+INLINE words octet_codes(pyllm_type type, words octet, int half) {
+    words nibbles = move_bits(octet, 4 * half, 0, 4);
     switch (type) {
     case PYLLM_IQ1_S:
     case PYLLM_IQ1_M: return look_up_bytes(IQ1_CODES, nibbles);
@@ -63,6 +86,13 @@ INLINE words entry_codes(pyllm_type type, block_view block, int quad) {
     case PYLLM_IQ3_S: return look_up_bytes(IQ3_S_CODES, nibbles);
     default: return look_up_bytes(IQ2_CODES, nibbles);
     }
+}
+
+INLINE words entry_codes(pyllm_type type, block_view block, int quad) {
+    int run = quad / 8, place = quad / 2 % 4, count = octet_entries(type);
+    words indices[] = {entry_index(type, block, run, place * count),
+                       entry_index(type, block, run, place * count + count - 1)};
+    return octet_codes(type, octet_magnitudes(type, indices) | octet_signs(type, block, run, place), quad % 2);
 }
 
 /* Scales are odd, and stored without their last bit. */

@@ -54,14 +54,6 @@ static __attribute__((noinline, unused)) simde__m512i emulated_dpwssd(simde__m51
     return simde_mm512_dpwssd_epi32(sum, a, b);
 }
 
-static __attribute__((noinline, const, unused)) emulated_32 emulated_gather(emulated_32 indices,
-                                                                            const uint32_t *table) {
-    for (int lane = 0; lane < 16; lane++)
-        indices[lane] = table[indices[lane]];
-    return indices;
-}
-
-#undef _mm512_i32gather_epi32
 #undef _mm512_maskz_loadu_ps
 #undef _mm512_mask_storeu_ps
 #undef _mm512_cvtph_ps
@@ -72,7 +64,6 @@ static __attribute__((noinline, const, unused)) emulated_32 emulated_gather(emul
 #undef _mm512_cvtepi8_epi32
 #undef _mm512_dpbusd_epi32
 #undef _mm512_dpwssd_epi32
-#define _mm512_i32gather_epi32(indices, table, four) emulated_gather((emulated_32)(indices), table)
 #define _mm512_maskz_loadu_ps emulated_maskz_loadu_ps
 #define _mm512_mask_storeu_ps emulated_mask_storeu_ps
 #define _mm512_cvtph_ps emulated_cvtph_ps

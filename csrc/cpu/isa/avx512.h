@@ -12,6 +12,7 @@
 enum { LANES = 16, VECTOR_REGISTERS = 32, DOT_TAKES_SIGNED_CODES = false };
 
 #include "cpu/isa/types.h"
+#include "cpu/isa/x86_look_up.h"
 
 INLINE reals multiply_add(reals a, reals b, reals c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE reals maximum(reals a, reals b) { return _mm512_max_ps(a, b); }
@@ -44,8 +45,14 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }
 
-INLINE words look_up_word(const uint32_t *table, words indices) {
-    return (words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
+INLINE words repeat_byte(words bytes, int index) {
+    words order = ((words){0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} + index) * 0x01010101;
+    return (words)_mm512_shuffle_epi8((__m512i)bytes, (__m512i)order);
+}
+
+INLINE words look_up_word(const uint32_t *table, const void *indices) {
+    __m256i low = look_up_eight(table, indices), high = look_up_eight(table, (const uint32_t *)indices + 8);
+    return (words)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {

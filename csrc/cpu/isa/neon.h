@@ -50,8 +50,13 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }
 
-INLINE words look_up_word(const uint32_t *table, words indices) {
-    return (words){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+INLINE words repeat_byte(words bytes, int index) {
+    return (words)vqtbl1q_u8((uint8x16_t)bytes, (uint8x16_t)(((words){0, 4, 8, 12} + index) * 0x01010101));
+}
+
+INLINE words look_up_word(const uint32_t *table, const void *indices) {
+    const uint32_t *lanes = indices;
+    return (words){table[lanes[0]], table[lanes[1]], table[lanes[2]], table[lanes[3]]};
 }
 
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {

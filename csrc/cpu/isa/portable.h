@@ -84,8 +84,13 @@ static __attribute__((noinline, pure, unused)) words look_up_bytes(const uint8_t
     return indices;
 }
 
-INLINE words look_up_word(const uint32_t *table, words indices) {
-    return (words){table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+/* One byte of each word, four times. */
+INLINE words repeat_byte(words bytes, int index) { return (bytes >> 8 * index & 0xff) * 0x01010101; }
+
+/* The entries of a table that LANES words in memory name. */
+INLINE words look_up_word(const uint32_t *table, const void *indices) {
+    const uint32_t *lanes = indices;
+    return (words){table[lanes[0]], table[lanes[1]], table[lanes[2]], table[lanes[3]]};
 }
 
 /* Loads four consecutive words from each of LANES rows. Lane r of result w is word w of row r. */

@@ -6,6 +6,7 @@
 enum { LANES = 8, VECTOR_REGISTERS = 16, DOT_TAKES_SIGNED_CODES = false };
 
 #include "cpu/isa/types.h"
+#include "cpu/isa/x86_look_up.h"
 
 #define PIN(vector) __asm__ volatile("" : "+x"(vector))
 
@@ -50,9 +51,12 @@ INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)_mm256_shuffle_epi8(entries, (__m256i)indices);
 }
 
-INLINE words look_up_word(const uint32_t *table, words indices) {
-    return (words)_mm256_i32gather_epi32((const int *)table, (__m256i)indices, 4);
+INLINE words repeat_byte(words bytes, int index) {
+    words order = ((words){0, 4, 8, 12, 0, 4, 8, 12} + index) * 0x01010101;
+    return (words)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)order);
 }
+
+INLINE words look_up_word(const uint32_t *table, const void *indices) { return (words)look_up_eight(table, indices); }
 
 INLINE void load_transposed(const char *source, size_t row_stride, words result[4]) {
     __m256i rows[4];

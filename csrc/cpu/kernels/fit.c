@@ -64,7 +64,7 @@ INLINE struct sums fit_entries(pyllm_type type, int size, const struct search *s
         }
         integers best = {0}, start = round_to_integers(point) * NEIGHBOURS;
         for (int neighbour = 0; neighbour < NEIGHBOURS; neighbour++) {
-            integers entry = (integers)look_up_word(search->neighbours + neighbour, (words)start);
+            integers entry = (integers)look_up_word(search->neighbours + neighbour, &start);
             reals error = {0};
             UNROLLED
             for (int i = 0; i < size; i++) {

@@ -80,7 +80,7 @@ static void choose_pieces(struct work *work, const pyllm_weight *weight, int64_t
     pyllm_type type = weight->layout.type;
     /* Where a piece is rearranged for just a few tokens, short pieces let that overlap the products and the reads. The
      * bits of quantized products do not depend on the length. */
-    bool is_rearranged = tokens > 1 || !weight->panel_height;
+    bool is_rearranged = tokens > 1 || !weight->panel_height || !work->kernels.multiply_one;
     bool is_short = is_quantized(type) && is_rearranged && tokens <= FEW_TOKENS;
     work->piece_columns = is_short ? LARGEST_BLOCK : work->kernels.piece_columns;
     work->row_bytes = pyllm_row_bytes(type, weight->columns);
@@ -88,7 +88,8 @@ static void choose_pieces(struct work *work, const pyllm_weight *weight, int64_t
     work->piece_bytes = panel_bytes(type, work->piece_columns, PANEL_HEIGHT);
     work->piece_input_bytes = pyllm_row_bytes(activation_type(type), work->piece_columns);
     /* Most large blocks have their scales at the end, so their reads run a whole block ahead. */
-    bool jumps = has_large_blocks(type) && type != PYLLM_Q4_K && type != PYLLM_Q5_K && type != PYLLM_IQ4_XS;
+    bool jumps = has_large_blocks(type) && !has_codebook(type) && type != PYLLM_Q4_K && type != PYLLM_Q5_K &&
+                 type != PYLLM_IQ4_XS;
     work->prefetch_bytes = PREFETCH_BYTES + jumps * panel_bytes(type, LARGEST_BLOCK, PANEL_HEIGHT);
 }
 
@@ -142,12 +143,13 @@ static const void *first_read(const struct kernel *kernel, int64_t task) {
 static void multiply_panel(const struct work *work, const pyllm_weight *weight, const char *start, int height,
                            const struct product_row *rows, int count, int64_t output_offset, struct scratch *scratch) {
     const struct product_kernels *kernels = &work->kernels;
+    bool unpacks_as_it_goes = count == 1 && kernels->multiply_one;
     for (int64_t index = 0, column = 0; column < weight->columns; index++, column += work->piece_columns) {
         const char *panel = start + index * work->piece_bytes;
         size_t bytes = smaller(work->piece_bytes, work->panel_bytes - index * work->piece_bytes);
         /* In place, a piece is spread over all the rows, so the whole of the next panel has to be on its way. */
         size_t distance =
-            !weight->panel_height ? work->panel_bytes : work->prefetch_bytes + (count > 1) * work->piece_bytes;
+            !weight->panel_height ? work->panel_bytes : work->prefetch_bytes + !unpacks_as_it_goes * work->piece_bytes;
         struct piece piece = {.columns = smaller(work->piece_columns, weight->columns - column),
                               .input_offset = index * work->piece_input_bytes,
                               .output_offset = output_offset,
@@ -159,7 +161,7 @@ static void multiply_panel(const struct work *work, const pyllm_weight *weight, 
             panel = scratch->interleaved;
             piece.upcoming += bytes / 2; /* so that the products keep requests in flight too */
         }
-        if (count == 1) {
+        if (unpacks_as_it_goes) {
             kernels->multiply_one(panel, &piece, rows);
             continue;
         }

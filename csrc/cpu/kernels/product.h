@@ -32,7 +32,7 @@ struct product_kernels {
     int step_columns;  /* how often `multiply_many` advances its lookahead */
     int tile_tokens;   /* how many tokens it takes together */
 
-    /* For one token, which unpacks as it goes. */
+    /* For one token, which unpacks as it goes. NULL if that would be no faster. */
     void (*multiply_one)(const char *panel, const struct piece *piece, const struct product_row *row);
 
     /* For more, which share the cost of unpacking. */

@@ -40,13 +40,17 @@ struct block {
     const void *data;
 };
 
+INLINE block_view view_of(struct block block, int vector) {
+    const char *start = block.data, *first_word = start + format_of(block.type).lone_bytes * PANEL_HEIGHT;
+    return (block_view){start + vector * format_of(block.type).lone_bytes * LANES, first_word + vector * sizeof(words)};
+}
+
 INLINE words read_field(struct block block, enum field field, int index, int vector) {
     pyllm_type type = block.type;
     if (block.is_unpacked)
         return ((const words *)block.data)[(field_start(type, field) + index) * PANEL_VECTORS + vector];
 
-    const char *start = block.data, *first_word = start + format_of(type).lone_bytes * PANEL_HEIGHT;
-    block_view view = {start + vector * format_of(type).lone_bytes * LANES, first_word + vector * sizeof(words)};
+    block_view view = view_of(block, vector);
     /* Signed bytes hold narrower codes as they are, and 8-bit ones less 128. */
     bool recenter = DOT_TAKES_SIGNED_CODES && format_of(type).code_bits == 8;
     switch (field) {
@@ -233,14 +237,25 @@ INLINE void unpack_field(struct block block, enum field field, words *restrict u
     }
 }
 
-/* Both quads of an octet are read before either is written, so that they share their look-up in a codebook. */
-INLINE void unpack_octets(struct block block, words *restrict unpacked) {
-    EACH_SUM(octet, vector, format_of(block.type).block_size / 8) {
-        words first = read_field(block, CODES, 2 * octet, vector),
-              second = read_field(block, CODES, 2 * octet + 1, vector);
-        words *target = unpacked + (field_start(block.type, CODES) + 2 * octet) * PANEL_VECTORS + vector;
-        target[0] = first;
-        target[PANEL_VECTORS] = second;
+/* Look-ups load their indices lane by lane, which would stall right after a store, so all of those are written first.
+ * The loops stay rolled, or they would not fit the cache of instructions. */
+INLINE void unpack_entries(struct block block, words *restrict codes) {
+    enum { RUNS = LARGEST_BLOCK / RUN, OCTETS = RUN / 8 };
+    const int count = octet_entries(block.type);
+    words indices[RUNS][PANEL_VECTORS][2 * OCTETS];
+    ROLLED
+    for (unsigned run = 0; run < RUNS; run++)
+        EACH_SUM(place, vector, count * OCTETS) {
+            indices[run][vector][place] = entry_index(block.type, view_of(block, vector), run, place);
+        }
+    ROLLED
+    for (unsigned run = 0; run < RUNS; run++, codes += 2 * OCTETS * PANEL_VECTORS) {
+        EACH_SUM(place, vector, OCTETS) {
+            words octet = octet_magnitudes(block.type, &indices[run][vector][count * place]) |
+                          octet_signs(block.type, view_of(block, vector), run, place);
+            codes[2 * place * PANEL_VECTORS + vector] = octet_codes(block.type, octet, 0);
+            codes[(2 * place + 1) * PANEL_VECTORS + vector] = octet_codes(block.type, octet, 1);
+        }
     }
 }
 
@@ -251,7 +266,10 @@ INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, wor
         unpack_field(block, OFFSET, unpacked);
         unpack_field(block, SCALE, unpacked);
         unpack_field(block, MINIMUM_PAIR, unpacked);
-        unpack_octets(block, unpacked);
+        if (has_codebook(type))
+            unpack_entries(block, unpacked + field_start(type, CODES) * PANEL_VECTORS);
+        else
+            unpack_field(block, CODES, unpacked);
         panel += format_of(type).block_bytes * PANEL_HEIGHT;
         unpacked += field_start(type, END) * PANEL_VECTORS;
     }
@@ -275,7 +293,8 @@ INLINE pyllm_type first_alike(pyllm_type type) {
 
 #define DEFINE_KERNELS(TYPE)                                                                                  \
     static void one_##TYPE(const char *panel, const struct piece *piece, const struct product_row *row) {     \
-        multiply_piece((struct block){TYPE, false, panel}, 1, piece, row, NULL);                              \
+        if (!has_codebook(TYPE))                                                                              \
+            multiply_piece((struct block){TYPE, false, panel}, 1, piece, row, NULL);                          \
     }                                                                                                         \
     static void unpack_##TYPE(const char *restrict panel, int columns, words *restrict unpacked) {            \
         unpack(TYPE, panel, columns, unpacked);                                                               \
@@ -294,4 +313,9 @@ QUANTIZED_TYPES(DEFINE_KERNELS)
     [TYPE] = {PIECE_BYTES / PANEL_HEIGHT, RUN, TILE_TOKENS, one_##TYPE, unpack_##TYPE, many_##TYPE},
 static const struct product_kernels kernels_of[PYLLM_A8_32] = {QUANTIZED_TYPES(LIST_KERNELS)};
 
-struct product_kernels ISA(quantized_products)(pyllm_type type) { return kernels_of[type]; }
+struct product_kernels ISA(quantized_products)(pyllm_type type) {
+    struct product_kernels kernels = kernels_of[type];
+    if (has_codebook(type))
+        kernels.multiply_one = NULL;
+    return kernels;
+}

@@ -41,14 +41,14 @@ static void load_groups(struct state *state, const float *values, const float *i
         words starts = (words)(lane_numbers() + vector * LANES) * size;
         reals mean_square = {0};
         for (int i = 0; i < size; i++) {
-            groups->values[i] = (reals)look_up_word((const uint32_t *)values + i, starts);
+            groups->values[i] = (reals)look_up_word((const uint32_t *)values + i, &starts);
             mean_square += groups->values[i] * groups->values[i] * (1.0f / size);
         }
         groups->size = size;
         groups->total_weight = groups->total_value = groups->total_square = splat(0);
         for (int i = 0; i < size; i++) {
             reals value = groups->values[i];
-            reals weight = importance ? (reals)look_up_word((const uint32_t *)importance + i, starts)
+            reals weight = importance ? (reals)look_up_word((const uint32_t *)importance + i, &starts)
                                       : 1 + 0.15f * quotient_or_zero(value * value, mean_square);
             groups->weights[i] = weight;
             groups->total_weight += weight;

@@ -33,7 +33,8 @@ DEVICE words look_up_bytes(const uint8_t table[16], words indices) {
     return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
 }
 
-DEVICE words look_up_word(const uint32_t *table, words index) { return table[index]; }
+DEVICE words repeat_byte(words bytes, int index) { return __byte_perm(bytes, 0, 0x1111 * index); }
+DEVICE words look_up_word(const uint32_t *table, const words *index) { return table[*index]; }
 
 #pragma push_macro("INLINE")
 #undef INLINE

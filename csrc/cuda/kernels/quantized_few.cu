@@ -69,8 +69,12 @@ template <pyllm_type TYPE> struct RowSegment {
     }
 };
 
+// Unpacking these types takes more registers than two blocks of threads would leave.
+constexpr int resident_blocks(pyllm_type type) { return type == PYLLM_Q3_K || type == PYLLM_IQ3_S ? 1 : 2; }
+
 template <pyllm_type TYPE>
-__global__ __launch_bounds__(THREADS, 2) void quantized_few(const __grid_constant__ Products products) {
+__global__ __launch_bounds__(THREADS,
+                             resident_blocks(TYPE)) void quantized_few(const __grid_constant__ Products products) {
     const Task task = find_task(products);
     if (task.batch.count == 0)
         return;

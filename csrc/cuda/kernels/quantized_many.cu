@@ -127,9 +127,9 @@ template <pyllm_type TYPE> struct Fragments {
     }
 };
 
-// Two floats for each run take more registers than two blocks of threads would leave.
+// With their many factors, these types take more registers than two blocks of threads would leave.
 constexpr int resident_blocks(pyllm_type type) {
-    return type == PYLLM_Q4_1 || type == PYLLM_Q5_1 || type == PYLLM_NVFP4 ? 1 : 2;
+    return type == PYLLM_Q4_1 || type == PYLLM_Q5_1 || type == PYLLM_NVFP4 || type == PYLLM_Q2_0 ? 1 : 2;
 }
 
 template <pyllm_type TYPE>
