@@ -13,7 +13,7 @@ from pyllm.engine.network import Network
 from pyllm.errors import ModelWarning, UnsupportedError
 from pyllm.formats import Checkpoint, HuggingFaceTable, Metadata, Opened, StoredTensor
 from pyllm.formats.files import quoted
-from pyllm.formats.metadata import _parsed
+from pyllm.formats.metadata import parsed
 from pyllm.formats.mixes import block_of
 from pyllm.formats.transforms import widened
 
@@ -136,5 +136,5 @@ def _narrowed(value: Any) -> Any:
 def _typed_override(key: str, value: Any) -> Any:
     """A new key has no type to follow, and a command line gives text."""
     is_text = key.startswith(("general.", "tokenizer.chat_template")) and not key.startswith("general.sampling.")
-    value = value if is_text else _parsed(value)
+    value = value if is_text else parsed(value)
     return float(value) if type(value) is int and _FRACTIONAL.search(key) else value

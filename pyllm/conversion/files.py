@@ -13,7 +13,7 @@ from pyllm.conversion.lora import adapter_contents
 from pyllm.conversion.plan import Options
 from pyllm.conversion.writing import Contents, Job, Written
 from pyllm.engine.network import Network
-from pyllm.engine.opening import _table_for, open_checkpoint
+from pyllm.engine.opening import open_checkpoint, table_for
 from pyllm.engine.quantization import quantizable
 from pyllm.errors import ArgumentError
 from pyllm.formats import Checkpoint, Metadata
@@ -87,7 +87,7 @@ def _resolve(source: StrPath, *, wants_adapter: bool) -> Path:
         if _is_adapter(folder, wants_adapter=wants_adapter):
             return folder
     return formats.resolve(
-        source, adapter=wants_adapter or None, check=lambda folder: formats.checked_config(folder, _table_for(folder))
+        source, adapter=wants_adapter or None, check=lambda folder: formats.checked_config(folder, table_for(folder))
     )
 
 

@@ -114,7 +114,8 @@ class _Collector(Observer):
     def entries(self) -> dict[str, Inputs]:
         with np.errstate(over="ignore"):
             entries = {
-                name: Inputs(np.float32(each), np.float32(self._counts[name])) for name, each in self._squares.items()
+                name: Inputs(each.astype(np.float32), self._counts[name].astype(np.float32))
+                for name, each in self._squares.items()
             }
         for name, inputs in entries.items():
             if not np.isfinite(inputs.squares).all():

@@ -15,13 +15,13 @@ from pyllm import nn
 from pyllm.conversion.common import files_in, files_of
 from pyllm.conversion.exporting import gguf_table
 from pyllm.conversion.writing import Contents
-from pyllm.engine.adapter_loader import _ROUNDING, _ROWS_AT_ONCE, _complete_keys
+from pyllm.engine.adapter_loader import complete_keys
 from pyllm.engine.network import Network
 from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings
 from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllm.formats import Checkpoint, Metadata, StoredTensor, read_json
-from pyllm.formats.adapter import BaseModel, read_adapter
+from pyllm.formats.adapter import ROWS_AT_ONCE, BaseModel, are_close, read_adapter
 from pyllm.formats.files import StrPath, quoted
 from pyllm.formats.low_rank import LowRank, Site
 
@@ -33,15 +33,12 @@ def adapter_contents(folder: Path, base: StrPath | None, overrides: Mapping[str,
     network = Network(checkpoint)
     sites = network.adaptable(ContextSettings.parse({"threads": 1}, network.config.context_length)).sites
     shapes = {site: matrix.shape for site, matrix in sites.items()}
-    keys, table = _complete_keys(network.config), gguf_table(checkpoint)
+    keys, table = complete_keys(network.config), gguf_table(checkpoint)
     holds = functools.partial(_holds, checkpoint)
-    changes = read_adapter(folder, BaseModel(network.architecture.table, keys, shapes, holds))
+    changes = read_adapter(folder, BaseModel(network.architecture.table, keys, shapes, holds, is_gguf=True))
 
     # The file has one alpha, and each layer's scale is that over its rank. Any other scale goes into its factors.
-    alphas = {
-        site: change.scale * change.left.shape[-1] * table.gguf_factor(f"{site.name}.weight", keys)
-        for site, change in changes.items()
-    }
+    alphas = {site: change.scale * change.left.shape[-1] for site, change in changes.items()}
     alpha = float(np.float32(statistics.mode(alphas.values()))) or 1.0
     tensors: dict[str, StoredTensor] = {}
     for site, change in changes.items():
@@ -96,14 +93,13 @@ def _holds(base: Checkpoint, name: str, copy: StoredTensor) -> bool:
     if stored.shape != copy.shape:
         return False
     data = [tensor.read() for tensor in (stored, copy)]
-    for start in range(0, copy.shape[0], _ROWS_AT_ONCE):
+    for start in range(0, copy.shape[0], ROWS_AT_ONCE):
         ours, theirs = (
-            _floats(tensor, rows[start : start + _ROWS_AT_ONCE])
+            _floats(tensor, rows[start : start + ROWS_AT_ONCE])
             for tensor, rows in zip((stored, copy), data, strict=True)
         )
-        with np.errstate(all="ignore"):
-            if not (np.linalg.norm(ours - theirs, axis=1) <= _ROUNDING * np.linalg.norm(theirs, axis=1) + 1e-3).all():
-                return False
+        if not are_close(ours, theirs):
+            return False
     return True
 
 

@@ -12,13 +12,9 @@ from pyllm.engine.network import Network
 from pyllm.engine.options import ContextSettings
 from pyllm.errors import ModelFileError
 from pyllm.formats import F32, Metadata, StoredTensor
-from pyllm.formats.adapter import BaseModel, read_adapter
+from pyllm.formats.adapter import ROWS_AT_ONCE, BaseModel, are_close, read_adapter
 from pyllm.nn import Config
 from pyllm.nn.adapters import Factors
-
-_ROWS_AT_ONCE = 1024
-# Rounding to 4 bits moves a row by a tenth of its length. Another token's row is more than its length away.
-_ROUNDING = 0.3
 
 
 def load_factors(path: Path, network: Network, settings: ContextSettings, backend_name: str) -> Factors:
@@ -26,11 +22,13 @@ def load_factors(path: Path, network: Network, settings: ContextSettings, backen
     holds = functools.partial(_holds, network, backend)
     sites = network.adaptable(settings).sites
     shapes = {site: matrix.shape for site, matrix in sites.items()}
-    base = BaseModel(network.architecture.table, _complete_keys(network.config), shapes, holds)
+    base = BaseModel(
+        network.architecture.table, complete_keys(network.config), shapes, holds, network.checkpoint.format == "gguf"
+    )
     return Factors(path.name, read_adapter(path, base), sites, backend)
 
 
-def _complete_keys(config: Config) -> Metadata:
+def complete_keys(config: Config) -> Metadata:
     """A table's rules count on keys that GGUF files may leave out."""
     defaults = {}
     with contextlib.suppress(ModelFileError):  # Not every model has attention.
@@ -53,13 +51,11 @@ def _holds(network: Network, backend: Backend, name: str, matrix: StoredTensor) 
 
 def _is_close(weight: Weight, matrix: StoredTensor, backend: Backend) -> bool:
     graph = Graph()
-    plan = Plan(graph, backend, [gather(weight, graph.input([TOKENS], integer=True))], _ROWS_AT_ONCE)
+    plan = Plan(graph, backend, [gather(weight, graph.input([TOKENS], integer=True))], ROWS_AT_ONCE)
     sequence, theirs = Sequence(Cache(graph, F32.code, 1 << 20)), matrix.to_float32()
-    for start in range(0, len(theirs), _ROWS_AT_ONCE):
-        rows = theirs[start : start + _ROWS_AT_ONCE]
+    for start in range(0, len(theirs), ROWS_AT_ONCE):
+        rows = theirs[start : start + ROWS_AT_ONCE]
         (ours,) = plan.run([sequence], [len(rows)], [np.arange(start, start + len(rows), dtype=np.int32)])
-        # The rows of unused tokens can be so small that they round to nothing.
-        with np.errstate(all="ignore"):
-            if not (np.linalg.norm(ours - rows, axis=1) <= _ROUNDING * np.linalg.norm(rows, axis=1) + 1e-3).all():
-                return False
+        if not are_close(ours, rows):
+            return False
     return True

@@ -55,16 +55,14 @@ class Network:
         self._family = models.by_architecture(checkpoint.architecture)
         self._keys = checkpoint.metadata.scoped(f"{checkpoint.architecture}.")
         self.quantization = Quantization()
-        if quantize is not None:  # A mix depends on how the architecture uses each tensor.
-            mix, matrices = (
-                named_mix("quantize", quantize),
-                quantizable(checkpoint.tensors, Network(checkpoint).weights),
-            )
-            self.quantization = Quantization(mix, matrices)
+        if quantize is not None:
+            mix = named_mix("quantize", quantize)
+            uses = Network(checkpoint).weights  # A mix depends on how the architecture uses each tensor.
+            self.quantization = Quantization(mix, quantizable(checkpoint.tensors, uses))
 
         patterns = dict.fromkeys(self._family.required, True) | dict(checkpoint.required)
         required = [pattern for pattern, is_required in patterns.items() if is_required]
-        self.weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type, required)
+        self.weights: nn.Weights = nn.Weights(checkpoint.tensors, self.quantization.matrix_type, required)
         self.config = nn.Config(self._keys, self.weights.shape("token_embd.weight")[0])
         with blaming(self._family):
             self.architecture = self._family(self.config, self.weights)

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,9 @@ from pyllm.formats.table import HuggingFaceTable
 from pyllm.formats.tensor_types import F32
 
 _GGUF_FACTOR = re.compile(r"(.+)\.weight\.lora_([ab])")
+# Rounding to 4 bits moves a row by a tenth of its length. Another token's row is more than its length away.
+_ROUNDING = 0.3
+ROWS_AT_ONCE = 1024
 
 
 def _attention_rows(keys: Metadata, _: int) -> list[int]:
@@ -59,6 +62,15 @@ class BaseModel:
     """Its layers, with the shapes of their matrices."""
     holds: Callable[[str, StoredTensor], bool]
     """Whether a matrix has the values of the layer with this name."""
+    is_gguf: bool
+    """Some families' matrices are scaled in GGUF, and what changes them has to be too."""
+
+
+def are_close(ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> bool:
+    """Whether some rows of an embedding are the same, but for rounding."""
+    # The rows of unused tokens can be so small that they round to nothing.
+    with np.errstate(all="ignore"):
+        return bool((np.linalg.norm(ours - theirs, axis=1) <= _ROUNDING * np.linalg.norm(theirs, axis=1) + 1e-3).all())
 
 
 def read_adapter(path: Path, base: BaseModel) -> dict[Site, LowRank]:
@@ -68,6 +80,8 @@ def read_adapter(path: Path, base: BaseModel) -> dict[Site, LowRank]:
         raise ModelFileError(f"{quoted(path)} holds no LoRA tensors")
     fitted: dict[Site, LowRank] = {}
     for site, change in changes.items():
+        if path.is_dir() == base.is_gguf and (factor := base.table.gguf_factor(f"{site.name}.weight", base.keys)) != 1:
+            change = replace(change, scale=change.scale * (factor if base.is_gguf else 1 / factor))
         for target, part in _fitted(site, change, base, path).items():
             fitted[target] = fitted[target] + part if target in fitted else part
     return fitted

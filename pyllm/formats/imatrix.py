@@ -85,7 +85,7 @@ class Imatrix:
                 f"the importance matrix was made for another model: it has {list(squares.shape)} numbers for tensor "
                 f"{tensor.name!r}, which needs {list(shape)}"
             )
-        means: NDArray[np.float32] = (squares / np.maximum(counts, 1)[:, None]).reshape(shape)
+        means: NDArray[np.float32] = (squares / np.maximum(counts, 1)[:, None]).astype(np.float32).reshape(shape)
         return means
 
     def _record(self) -> dict[str, Any]:
@@ -137,7 +137,7 @@ def _read_legacy(path: Path, file: io.BufferedReader) -> Imatrix:
     entries = {}
     for _ in range(number()):
         name, calls = text(), number()
-        entries[name] = Inputs(np.frombuffer(take(4 * number()), "<f4")[None], np.float32([max(calls, 1)]))
+        entries[name] = Inputs(np.frombuffer(take(4 * number()), "<f4")[None], np.full(1, max(calls, 1), np.float32))
     if not entries:
         raise wrong_content(path, start, "is not an importance matrix")
     chunks, dataset = (number(), text()) if file.tell() < size else (0, "")

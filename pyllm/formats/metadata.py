@@ -153,7 +153,7 @@ class Metadata(Mapping[str, Any]):
         if _strings(existing):
             return self.strings
         # One integer may stand for a whole per-layer array.
-        replacement = _parsed(self[key])
+        replacement = parsed(self[key])
         return self.integer if isinstance(replacement, int | np.integer) else self.array
 
 
@@ -174,7 +174,7 @@ class Getter(Generic[T]):
         if key in metadata:
             value = self._convert(metadata[key])
             if value is None and metadata._prefix + key in metadata._overrides:
-                value = self._convert(_parsed(metadata[key]))
+                value = self._convert(parsed(metadata[key]))
             if value is not None:
                 return value
         elif default is not _REQUIRED:
@@ -217,7 +217,7 @@ def _array(value: Any) -> NDArray[Any] | None:
     return value if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "biuf" else None
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """What command-line text such as "True", ".5" or "[8, 4]" stands for. Anything else is returned as it is."""
     if isinstance(value, str):
         parsers: list[Callable[[str], Any]] = [int, float, json.loads, lambda text: json.loads(text.lower())]

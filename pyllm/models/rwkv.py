@@ -22,6 +22,7 @@ from pyllm.formats import (
     size_of,
     transposed,
 )
+from pyllm.formats.mixes import block_of
 from pyllm.formats.transforms import stacked, widened
 from pyllm.nn import TOKENS, ops
 
@@ -62,7 +63,7 @@ def _rescaling(name: str, keys: Metadata) -> float:
     """In GGUF, what joins the halved stream is halved in the weights."""
     period = keys.integer("rescale_every_n_layers", 0)
     joins = name.endswith(("time_mix_output.weight", "channel_mix_value.weight"))
-    return 0.5 ** (int(name.split(".")[1]) // period) if joins and period else 1
+    return 0.5 ** ((block_of(name) or 0) // period) if joins and period else 1
 
 
 _GGUF_KEYS = {
