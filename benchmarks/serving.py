@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 from overheads import summary
-from quality import log_probabilities
 
 import pyllm
 
@@ -121,15 +120,12 @@ def cache(options: argparse.Namespace, depth: int = 4096, steps: int = 16) -> No
         )
 
 
-def cache_quality(options: argparse.Namespace, count: int = 8, length: int = 512) -> None:
-    """Perplexity, by the method of quality.py."""
+def cache_quality(options: argparse.Namespace, chunks: int = 32) -> None:
     for name in ("f16", "q8_0", "q4_0"):
         with pyllm.load(options.model, kv_type=name) as model:
-            ids = model.tokenizer.encode(options.text.read_text("utf-8"), add_special=True)
-            chunks = np.reshape(ids[: count * length], (count, length))
-            scores = np.concatenate(list(log_probabilities(model, chunks)))
-        targets = chunks[:, length // 2 + 1 :].ravel()
-        print(f"{name}: perplexity {np.exp(-scores[np.arange(len(targets)), targets].mean()):.4f}")
+            print(
+                f"{name}: perplexity {pyllm.perplexity(model, options.text, chunks=chunks).perplexity:.4f}", flush=True
+            )
 
 
 def queue(options: argparse.Namespace) -> None:

@@ -144,6 +144,8 @@ def test_rwkv_s_adapters_are_halved_with_its_weights(test_data, tmp_path, llama_
     (base,) = pyllm.convert(folder, tmp_path / "base.gguf").paths
     (lora,) = pyllm.convert(adapter, tmp_path / "lora.gguf", base=folder).paths
     assert relative_error(llama_outputs(llama_tool, base, "--lora", lora), outputs(folder, adapter)[-1]) < 1e-4
+    for model, change in (base, adapter), (folder, lora):
+        assert relative_error(outputs(model, change)[-1], outputs(folder, adapter)[-1]) < 1e-5
 
 
 def test_bad_adapters_and_bases(adapter, test_data, tmp_path):

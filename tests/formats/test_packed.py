@@ -1,9 +1,13 @@
+import struct
+
 import gguf
 import numpy as np
 import pytest
 
+import pyllm
 from pyllm.errors import Error
 from pyllm.formats import BF16, DECODER, alternating, open_folder
+from tests.support.models import write_gguf
 
 EXPERTS = "model.layers.0.mlp.experts.gate_up_proj"
 UP = "model.layers.0.mlp.up_proj"
@@ -83,3 +87,17 @@ def test_fp8_has_the_values_that_torch_gives(write_fp8, tile, grid):
 def test_bad_fp8(write_fp8, tile, cause):
     with pytest.raises(Error, match=cause):
         open_folder(write_fp8(tile, (3, 3))[0], PLAIN)
+
+
+def test_gguf_s_fp8_matrices_run_as_their_values(tmp_path):
+    torch = pytest.importorskip("torch")
+    values = torch.randn(96, 64, generator=torch.Generator().manual_seed(0)).to(torch.float8_e4m3fn)
+    name, scale = (
+        "blk.0.ffn_up.weight",
+        {"blk.0.ffn_up.scale": np.float32([0.125]), "blk.0.ffn_up.input_scale": np.float32([3])},
+    )
+    expected = write_gguf(tmp_path / "floats.gguf", tensors={name: values.float().numpy() * 0.125})
+    path = write_gguf(tmp_path / "fp8.gguf", tensors={name: values.view(torch.int8).numpy(), **scale})
+    entry = name.encode() + struct.pack("<IQQ", 2, 64, 96)  # The gguf package knows no FP8, so it wrote I8.
+    path.write_bytes(path.read_bytes().replace(entry + struct.pack("<I", 24), entry + struct.pack("<I", 43)))
+    np.testing.assert_array_equal(*(pyllm.load(each).context().decode([1, 2, 3]) for each in (path, expected)))

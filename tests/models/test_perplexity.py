@@ -1,16 +1,14 @@
-"""A real model's perplexity against llama-perplexity's, on the same file."""
+"""A real model's perplexity and importance matrix against llama.cpp's, on files that either has quantized."""
 
-import json
 import re
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 
 import pyllm
-from pyllm.engine.opening import open_checkpoint
 from tests.support.models import write_file
-from tests.support.vocabulary import CONTROL, NORMAL
 
 # Rounding activations moves each token's loss at random, so that fewer tokens would not average to within 1%.
 CHUNKS, LENGTH = 4, 512
@@ -18,26 +16,15 @@ CHUNKS, LENGTH = 4, 512
 
 @pytest.fixture(scope="module")
 def f16_file(hub_model, tmp_path_factory):
-    folder = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    checkpoint = open_checkpoint(folder)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    ids, controls = tokenizer["model"]["vocab"], {token["content"] for token in tokenizer["added_tokens"]}
-    tokens = sorted(ids, key=ids.get)
-    metadata = {key: value for key, value in checkpoint.metadata.items() if key.startswith("llama.")} | {
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "smollm",
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [CONTROL if token in controls else NORMAL for token in tokens],
-        "tokenizer.ggml.merges": tokenizer["model"]["merges"],
-        "tokenizer.ggml.bos_token_id": ids["<|im_start|>"],
-        "tokenizer.ggml.eos_token_id": ids["<|im_end|>"],
-        "tokenizer.ggml.add_bos_token": False,
-    }
-    tensors = {
-        name: tensor.to_float32().astype(np.float16 if len(tensor.shape) > 1 else np.float32)
-        for name, tensor in checkpoint.tensors.items()
-    }
-    return write_file(tmp_path_factory.mktemp("perplexity") / "F16.gguf", "llama", metadata, tensors)
+    path = tmp_path_factory.mktemp("perplexity") / "F16.gguf"
+    return pyllm.convert(hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"), path, "f16").paths[0]
+
+
+@pytest.fixture(scope="module")
+def calibration(f16_file, test_data):
+    path = f16_file.with_stem("imatrix")
+    pyllm.imatrix(f16_file, test_data / "text/calibration.txt", path, chunks=2)
+    return path
 
 
 def run(*command):
@@ -46,31 +33,78 @@ def run(*command):
     return done.stdout + done.stderr
 
 
-def perplexity(path, text, vector=None, chunks=CHUNKS):
-    """As llama-perplexity has it: each chunk starts from nothing, and only its second half is scored."""
-    losses, first = [], LENGTH // 2
+def steered_perplexity(path, text, vector):
+    """That of the first chunk."""
     with pyllm.load(path) as model:
-        context = model.context(lora=vector and model.load_control_vector(vector))
-        for chunk in np.reshape(model.tokenizer.encode(text)[: chunks * LENGTH], (chunks, LENGTH)):
-            context.rewind()
-            context.decode(chunk[:first], logits="none")
-            logits = context.decode(chunk[first:-1], logits="all")
-            logits -= logits.max(-1, keepdims=True)
-            losses.append(np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), chunk[first + 1 :]])
-    return float(np.exp(np.mean(losses)))
+        chunk, first = model.tokenizer.encode(text)[:LENGTH], LENGTH // 2
+        logits = model.context(lora=model.load_control_vector(vector)).decode(chunk[:-1], logits="all")[first:]
+    losses = np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), chunk[first + 1 :]]
+    return float(np.exp(losses.mean()))
+
+
+def assert_agrees(path, llama_tool, test_data):
+    text = test_data / "text/eval.txt"
+    options = ["-c", LENGTH, "-b", LENGTH, "--chunks", CHUNKS, "-t", 2, "--no-warmup", "--no-escape"]
+    report = run(llama_tool("llama-perplexity"), "-m", path, "-f", text, *options)
+    expected = list(map(float, re.search(r"Final estimate: PPL = ([\d.]+) \+/- ([\d.]+)", report).groups()))
+    ours = pyllm.perplexity(path, text, chunks=CHUNKS)
+    print(f"{path.stem}: {ours.perplexity:.3f} against {expected[0]:.3f}")
+    assert [ours.perplexity, ours.perplexity_error] == pytest.approx(expected, rel=0.01)
+
+
+def types_in(path):
+    return {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_K_M"])
 def test_perplexity_is_within_a_percent_of_llama_cpp(f16_file, llama_tool, test_data, kind):
-    path, text_file = f16_file.with_stem(kind), test_data / "text" / "eval.txt"
-    if path != f16_file:
+    if (path := f16_file.with_stem(kind)) != f16_file:
         run(llama_tool("llama-quantize"), f16_file, path, kind)
-    options = ["-c", LENGTH, "-b", LENGTH, "--chunks", CHUNKS, "-t", 2, "--no-warmup", "--no-escape"]
-    report = run(llama_tool("llama-perplexity"), "-m", path, "-f", text_file, *options)
-    expected = float(re.search(r"Final estimate: PPL = ([\d.]+)", report)[1])
-    ours = perplexity(path, text_file.read_text(encoding="utf-8"))
-    print(f"{kind}: {ours:.3f} against {expected:.3f}")
-    assert ours == pytest.approx(expected, rel=0.01)
+    assert_agrees(path, llama_tool, test_data)
+
+
+# Only this model's down projections have rows of whole blocks of 256, so each of those gets a type of its own.
+def test_the_low_types_as_llama_cpp_writes_them_from_our_imatrix(f16_file, calibration, llama_tool, test_data):
+    kinds = ["Q2_K", "Q3_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0", "Q1_0"]
+    flags = [
+        part for block, kind in enumerate(kinds, 12) for part in ("--tensor-type", rf"blk\.{block}\.ffn_down={kind}")
+    ]
+    run(
+        llama_tool("llama-quantize"),
+        "--imatrix",
+        calibration,
+        *flags,
+        f16_file,
+        path := f16_file.with_stem("low"),
+        "Q8_0",
+    )
+    assert types_in(path) >= set(kinds)
+    assert_agrees(path, llama_tool, test_data)
+
+
+def test_llama_cpp_runs_every_type_that_we_write(f16_file, calibration, llama_tool, test_data):
+    kinds = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ2_S", "BF16"]
+    chosen = {f"blk.{block}.ffn_down": kind for block, kind in enumerate(kinds * 2)}
+    written = pyllm.quantize(
+        f16_file, f16_file.with_stem("ours"), "Q8_0", imatrix=calibration, tensor_types=chosen, split_size="90M"
+    )
+    assert len(written.paths) == 2 and set().union(*map(types_in, written.paths)) >= set(kinds)
+    assert_agrees(written.paths[0], llama_tool, test_data)
+
+
+def test_both_of_llama_cpps_imatrix_formats_hold_what_ours_does(f16_file, calibration, llama_tool, test_data):
+    theirs, legacy, tool = f16_file.with_stem("theirs"), f16_file.with_suffix(".dat"), llama_tool("llama-imatrix")
+    options = ["-c", LENGTH, "-b", LENGTH, "--chunks", 2, "-t", 2, "--no-ppl", "--no-escape"]
+    run(tool, "-m", f16_file, "-f", test_data / "text/calibration.txt", "-o", theirs, *options)
+    run(tool, "-m", f16_file, "--in-file", theirs, "-o", legacy, "--output-format", "dat")
+    ours = pyllm.Imatrix.load(calibration).entries
+    for path in theirs, legacy:
+        entries = pyllm.Imatrix.load(path).entries
+        assert entries.keys() == ours.keys() - {"token_embd.weight"}
+        for name, (squares, counts) in entries.items():
+            np.testing.assert_allclose(
+                squares / counts, ours[name].squares / ours[name].counts, rtol=0.03, err_msg=name
+            )
 
 
 def test_a_control_vector_means_what_it_does_in_llama_cpp(f16_file, llama_tool, test_data):
@@ -80,4 +114,4 @@ def test_a_control_vector_means_what_it_does_in_llama_cpp(f16_file, llama_tool, 
     report = run(llama_tool("llama-perplexity"), "-m", f16_file, "-f", text_file, "--control-vector", vector, *options)
     expected = pytest.approx(float(re.search(r"Final estimate: PPL = ([\d.]+)", report)[1]), rel=0.005)
     text = text_file.read_text(encoding="utf-8")
-    assert perplexity(f16_file, text, vector, 1) == expected != perplexity(f16_file, text, {2: direction}, 1)
+    assert steered_perplexity(f16_file, text, vector) == expected != steered_perplexity(f16_file, text, {2: direction})
