@@ -239,7 +239,7 @@ def test_the_reference_rounds_keys_and_values_to_a_cache_of_halves():
 
 
 def test_every_op_has_a_case(monkeypatch):
-    not_ops = {"default_threads", "memory_bytes", "instruction_sets", "supports_type"}
+    not_ops = {"default_threads", "memory_bytes", "instruction_sets", "supports_type", "can_quantize"}
     not_ops |= {"gpu_count", "describe_gpu", "gpu_ceilings"}
     not_ops |= {"named", "__init__", "__new__", "__repr__", "__bool__", "_pybind11_conduit_v1_"}
     not_ops |= {"attend_expanded", "sample"}  # These need more than a case gives, and have test files of their own.

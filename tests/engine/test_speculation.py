@@ -64,6 +64,7 @@ def test_ngrams_on_every_kind_of_memory(test_data, cheap, kind, temperature):
 def test_a_rounded_copy_as_the_draft(test_data, cheap, steps, kind, temperature):
     model, draft = load_fixture(test_data, kind), load_fixture(test_data, kind, kv_type="q4_0", quantize="q4_0")
     options, prompts = GREEDY | {"temperature": temperature, "seed": 2, "logprobs": 1}, [PROMPT, PROMPT[:3], [7]]
+    prompts += [PROMPT[::-1], [11, 12], [23]]
     found = model.generate(prompts, draft=draft, draft_tokens=5, **options)
     assert all(map(same, found, model.generate(prompts, **options)))
     assert 0 < sum(each.usage.accepted_tokens for each in found) < sum(each.usage.drafted_tokens for each in found)

@@ -137,6 +137,7 @@ def test_other_content_is_named(tmp_path, content, cause):
     [
         (b"tensor.0", 8, 0, 96, "two tensors are named 'tensor.0'"),
         (b"tensor.1", 8, 31, 96, r"'tensor.1'.*retired type Q4_0_4_4 \(id 31\)"),
+        (b"tensor.1", 8, 144, 96, r"'tensor.1'.*IQ4_KS, which only ik_llama.cpp has"),
         (b"tensor.1", 8, 200, 96, r"'tensor.1'.*unknown type \(id 200\)"),
         (b"tensor.1", 8, 8, 96, "'tensor.1' has the shape .* Q8_0"),
         (b"tensor.1", 2**63, 0, 96, "'tensor.1' has the shape"),

@@ -96,7 +96,8 @@ def test_gguf_s_fp8_matrices_run_as_their_values(tmp_path):
         "blk.0.ffn_up.weight",
         {"blk.0.ffn_up.scale": np.float32([0.125]), "blk.0.ffn_up.input_scale": np.float32([3])},
     )
-    expected = write_gguf(tmp_path / "floats.gguf", tensors={name: values.float().numpy() * 0.125})
+    exact = gguf.quantize(values.float().numpy() * 0.125, gguf.GGMLQuantizationType.BF16)
+    expected = write_gguf(tmp_path / "floats.gguf", tensors={name: (exact, "BF16")})
     path = write_gguf(tmp_path / "fp8.gguf", tensors={name: values.view(torch.int8).numpy(), **scale})
     entry = name.encode() + struct.pack("<IQQ", 2, 64, 96)  # The gguf package knows no FP8, so it wrote I8.
     path.write_bytes(path.read_bytes().replace(entry + struct.pack("<I", 24), entry + struct.pack("<I", 43)))

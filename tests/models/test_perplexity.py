@@ -65,7 +65,8 @@ def test_perplexity_is_within_a_percent_of_llama_cpp(f16_file, llama_tool, test_
 
 # Only this model's down projections have rows of whole blocks of 256, so each of those gets a type of its own.
 def test_the_low_types_as_llama_cpp_writes_them_from_our_imatrix(f16_file, calibration, llama_tool, test_data):
-    kinds = ["Q2_K", "Q3_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0", "Q1_0"]
+    kinds = ["Q2_K", "Q3_K", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+    kinds += ["IQ4_NL", "IQ4_XS", "TQ1_0", "TQ2_0", "Q1_0"]
     flags = [
         part for block, kind in enumerate(kinds, 12) for part in ("--tensor-type", rf"blk\.{block}\.ffn_down={kind}")
     ]
@@ -83,7 +84,8 @@ def test_the_low_types_as_llama_cpp_writes_them_from_our_imatrix(f16_file, calib
 
 
 def test_llama_cpp_runs_every_type_that_we_write(f16_file, calibration, llama_tool, test_data):
-    kinds = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ2_S", "BF16"]
+    kinds = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+    kinds += ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ2_S", "BF16"]
     chosen = {f"blk.{block}.ffn_down": kind for block, kind in enumerate(kinds * 2)}
     written = pyllm.quantize(
         f16_file, f16_file.with_stem("ours"), "Q8_0", imatrix=calibration, tensor_types=chosen, split_size="90M"

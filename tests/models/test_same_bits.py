@@ -1,7 +1,5 @@
 """On one instruction set, logits depend on nothing but the model and the tokens."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -54,7 +52,7 @@ def test_logits_have_the_same_bits_however_they_are_computed(tmp_path, monkeypat
         check(f"one token with {options}", context.decode([IDS[length]]), slice(length, length + 1))
 
     fused = model.context()
-    monkeypatch.setattr(program, "Plan", functools.partial(Plan, fuse=False))
+    monkeypatch.setattr(program, "Plan", lambda *arguments, **options: Plan(*arguments, **options | {"fuse": False}))
     unfused = model.context()
     assert unfused._runner._plain.plan.stage_count > fused._runner._plain.plan.stage_count
     check("unfused", unfused.decode(IDS, logits="all"))
