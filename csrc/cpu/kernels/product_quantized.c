@@ -38,6 +38,7 @@ struct block {
     pyllm_type type;
     bool is_unpacked;
     const void *data;
+    const words *scales; /* of a symmetric format, if they are already extracted, as [words, PANEL_VECTORS] */
 };
 
 INLINE block_view view_of(struct block block, int vector) {
@@ -58,8 +59,16 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
     case OFFSET:
         return (words)(recenter ? unpack_offset(type, view, index) + 128 * unpack_factor(type, view, index)
                                 : unpack_offset(type, view, index));
-    case SCALE: return dot_scale(unpack_scales(type, view, index / 4), index % 4);
-    case MINIMUM_PAIR: return pair_of_bytes(unpack_minimums(type, view, index / 2), index % 2 * 2, index % 2 * 2 + 1);
+    case SCALE: {
+        words scales =
+            block.scales ? block.scales[index / 4 * PANEL_VECTORS + vector] : unpack_scales(type, view, index / 4);
+        return dot_scale(scales, index % 4);
+    }
+    case MINIMUM_PAIR: {
+        words minimums =
+            block.scales ? block.scales[index / 2 * PANEL_VECTORS + vector] : unpack_minimums(type, view, index / 2);
+        return pair_of_bytes(minimums, index % 2 * 2, index % 2 * 2 + 1);
+    }
     default: return unpack_codes(type, view, index) ^ EACH_BYTE(recenter ? 0x80 : 0);
     }
 }
@@ -203,6 +212,7 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
                     multiply_plain_run(block, run, tokens, x, offset, sums);
             }
         } else {
+            words scales[4 * PANEL_VECTORS];
             integers totals[TILE_TOKENS][PANEL_VECTORS];
             EACH_SUM(token, vector, tokens) { totals[token][vector] = (integers){0}; }
             if (block.is_unpacked) {
@@ -212,6 +222,13 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
                     multiply_run(block, run, tokens, x, offset, totals);
                 }
             } else {
+                if (block.type == PYLLM_Q3_K || block.type == PYLLM_IQ4_XS) { /* too costly to repeat for each run */
+                    EACH_SUM(index, vector, block_groups(block.type) / 4) {
+                        scales[index * PANEL_VECTORS + vector] =
+                            unpack_scales(block.type, view_of(block, vector), index);
+                    }
+                    block.scales = scales;
+                }
                 /* Unpacking needs constant positions. */
                 UNROLLED
                 for (int run = 0; run < runs; run++) {
@@ -261,7 +278,7 @@ INLINE void unpack_entries(struct block block, words *restrict codes) {
 
 INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, words *restrict unpacked) {
     for (int blocks = columns / format_of(type).block_size; blocks > 0; blocks--) {
-        struct block block = {type, false, panel};
+        struct block block = {type, false, panel, NULL};
         unpack_field(block, FACTOR, unpacked);
         unpack_field(block, OFFSET, unpacked);
         unpack_field(block, SCALE, unpacked);
@@ -277,7 +294,7 @@ INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, wor
 
 INLINE void multiply_many(pyllm_type type, const words *unpacked, const struct piece *piece,
                           const struct product_row *rows, int count, struct lookahead lookahead) {
-#define TILE(tokens) multiply_piece((struct block){type, true, unpacked}, tokens, piece, rows, &lookahead)
+#define TILE(tokens) multiply_piece((struct block){type, true, unpacked, NULL}, tokens, piece, rows, &lookahead)
     EACH_TILE(rows, count, TILE_TOKENS, TILE);
 }
 
@@ -294,7 +311,7 @@ INLINE pyllm_type first_alike(pyllm_type type) {
 #define DEFINE_KERNELS(TYPE)                                                                                  \
     static void one_##TYPE(const char *panel, const struct piece *piece, const struct product_row *row) {     \
         if (!has_codebook(TYPE))                                                                              \
-            multiply_piece((struct block){TYPE, false, panel}, 1, piece, row, NULL);                          \
+            multiply_piece((struct block){TYPE, false, panel, NULL}, 1, piece, row, NULL);                    \
     }                                                                                                         \
     static void unpack_##TYPE(const char *restrict panel, int columns, words *restrict unpacked) {            \
         unpack(TYPE, panel, columns, unpacked);                                                               \
