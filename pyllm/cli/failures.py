@@ -35,6 +35,19 @@ def reported() -> Iterator[None]:
         sys.exit(1)
 
 
+@contextlib.contextmanager
+def unwinding() -> Iterator[None]:
+    """Lets a command remove its unfinished files when it is told to end, or its terminal closes."""
+    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def _discard_output() -> None:
     """Python flushes stdout as it exits, which would fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -10,11 +10,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import pyllm
+from pyllm.cli.failures import unwinding
 from pyllm.cli.options import AsJson, OverrideKv, Plugins, Source, pairs
 from pyllm.cli.terminal import write_facts, write_json, write_table
 from pyllm.conversion.plan import Options
 from pyllm.errors import ArgumentError
-from pyllm.formats.mixes import MIXES
+from pyllm.formats.mixes import MIXES, names_a_type
 
 _MIXES = ", ".join(MIXES)
 
@@ -81,6 +82,7 @@ class Making:
         )
 
 
+@unwinding()
 def convert(
     *,
     making: Making,
@@ -107,7 +109,7 @@ def convert(
     """Write a Hugging Face model, or a PEFT adapter, as a GGUF file."""
     if output is not None and outfile is not None:
         raise ArgumentError(f"name one output, not {output!r} and {outfile!r}")
-    if output is not None and output.upper() in MIXES:
+    if output is not None and names_a_type(output):
         raise ArgumentError(f"a mix is an option: pyllm convert MODEL [OUTPUT] --quantize {output}")
     mix = None if mix is not None and mix.lower() == "auto" else mix
     path = _output_path(making.model, outfile if output is None else output, mix, may_exist=making.dry_run)
@@ -126,6 +128,7 @@ def _output_path(model: str, given: str | None, mix: str | None, *, may_exist: b
     return os.fspath(path)
 
 
+@unwinding()
 def quantize(
     *,
     making: Making,
@@ -133,6 +136,6 @@ def quantize(
     mix: Annotated[str | None, Argument(metavar="MIX", help=f"One of {_MIXES}.")] = None,
 ) -> None:
     """Write a model as a quantized GGUF file."""
-    if mix is None and output.upper() in MIXES:
+    if mix is None and names_a_type(output):
         raise ArgumentError(f"name the file to write before the mix: pyllm quantize MODEL OUTPUT.gguf {output}")
     making.report(pyllm.quantize(making.model, output, mix, **making.prepare()))

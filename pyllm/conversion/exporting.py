@@ -28,7 +28,7 @@ _FRACTIONAL = re.compile(r"(factor|scale|base|base_swa|epsilon|softcapping|multi
 
 def exported(folder: Checkpoint, overrides: Mapping[str, Any]) -> Checkpoint:
     """The checkpoint that the folder's GGUF file would open as. What such a file cannot hold is an error."""
-    overrides = {key: _typed_override(key, value) for key, value in overrides.items()}
+    overrides = {key: typed_override(key, value) for key, value in overrides.items()}
     prefix = f"{folder.architecture}."
     own = {key: value for key, value in overrides.items() if key.startswith(prefix)}
     folder = replace(folder, metadata=folder.metadata.overridden(own))
@@ -133,7 +133,7 @@ def _narrowed(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) and value.dtype.itemsize == 8 else value
 
 
-def _typed_override(key: str, value: Any) -> Any:
+def typed_override(key: str, value: Any) -> Any:
     """A new key has no type to follow, and a command line gives text."""
     is_text = key.startswith(("general.", "tokenizer.chat_template")) and not key.startswith("general.sampling.")
     value = value if is_text else parsed(value)

@@ -1,6 +1,7 @@
 """`pyllm.quantize` and `pyllm.convert`."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, Unpack
 
 from pyllm import arguments, formats
 from pyllm.conversion.common import files_of
-from pyllm.conversion.exporting import exported, without_projections
+from pyllm.conversion.exporting import exported, typed_override, without_projections
 from pyllm.conversion.lora import adapter_contents
 from pyllm.conversion.plan import Options
 from pyllm.conversion.writing import Contents, Job, Written
@@ -19,6 +20,9 @@ from pyllm.errors import ArgumentError
 from pyllm.formats import Checkpoint, Metadata
 from pyllm.formats.files import StrPath, quoted
 from pyllm.formats.hub import has_safetensors_model
+from pyllm.text import load_tokenizer
+
+_DERIVED = re.compile(r"general\.(file_type|quantization_version|alignment)|split\..*")
 
 
 def convert(
@@ -72,12 +76,17 @@ def quantize(
     job = Job(output, "mix", mix, options)
     if not (job.recipe.mix or job.recipe.size or job.recipe.overrides):
         raise ArgumentError('name a mix such as "Q4_K_M", or a size')
-    overrides = _checked(overrides)
-    return job.run(_contents(open_checkpoint(source), overrides))
+    overrides, path = _checked(overrides), _resolve(source, wants_adapter=False)
+    if _is_adapter(path, wants_adapter=False):
+        raise _adapter_error(path)
+    return job.run(_contents(open_checkpoint(path), overrides))
 
 
 def _checked(overrides: Mapping[str, Any] | None) -> dict[str, Any]:
-    return dict(Metadata({}).overridden({} if overrides is None else overrides).items())
+    values = dict(Metadata({}).overridden({} if overrides is None else overrides).items())
+    if derived := [key for key in values if _DERIVED.fullmatch(key)]:
+        raise ArgumentError(f"{derived[0]!r} follows from how the file is written, and cannot be overridden")
+    return values
 
 
 def _resolve(source: StrPath, *, wants_adapter: bool) -> Path:
@@ -102,7 +111,13 @@ def _is_adapter(path: Path, *, wants_adapter: bool) -> bool:
 
 def _contents(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Contents:
     if checkpoint.format == "gguf":
-        checkpoint = replace(checkpoint, metadata=checkpoint.metadata.overridden(overrides))
+        if checkpoint.metadata.string("general.type", "model") == "adapter":
+            raise _adapter_error(checkpoint.path)
+        known = checkpoint.metadata
+        typed = {key: value if key in known else typed_override(key, value) for key, value in overrides.items()}
+        checkpoint = replace(checkpoint, metadata=known.overridden(typed))
+        if any(key.startswith("tokenizer.") for key in overrides):
+            load_tokenizer(checkpoint.path, checkpoint.metadata)
     else:
         from pyllm.text.to_gguf import with_vocabulary
 
@@ -114,4 +129,14 @@ def _contents(checkpoint: Checkpoint, overrides: Mapping[str, Any]) -> Contents:
     multiplied = [
         each.name for each in matrices if each.name in weights.claims and weights.claims[each.name].is_multiplied
     ]
-    return Contents(checkpoint.typed_values(), checkpoint.tensors, matrices, multiplied, files_of(checkpoint))
+    new_keys = {
+        key: checkpoint.metadata.as_read(key)
+        for key in overrides
+        if key not in checkpoint.key_types and key in checkpoint.metadata
+    }
+    values = checkpoint.typed_values() | new_keys
+    return Contents(values, checkpoint.tensors, matrices, multiplied, files_of(checkpoint))
+
+
+def _adapter_error(path: Path) -> ArgumentError:
+    return ArgumentError(f"{quoted(path)} is an adapter; `convert` with quantize= writes one from its PEFT folder")

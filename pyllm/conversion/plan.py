@@ -3,6 +3,8 @@
 import fnmatch
 import math
 import os
+import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +18,12 @@ from pyllm import arguments
 from pyllm._graph import Backend
 from pyllm.conversion import budget
 from pyllm.conversion.common import Progress, advancing, byte_count
-from pyllm.errors import ArgumentError, ModelFileError
+from pyllm.errors import ArgumentError, ModelFileError, ModelWarning
 from pyllm.formats import TENSOR_TYPES, StoredTensor, TensorType
 from pyllm.formats.encoding import can_write
 from pyllm.formats.files import StrPath
-from pyllm.formats.imatrix import Imatrix
-from pyllm.formats.mixes import MIXES, Mix, block_of, fitting_type, named_mix, wanted_types, why_not_written
+from pyllm.formats.imatrix import Imatrix, same_inputs
+from pyllm.formats.mixes import MIXES, Mix, block_of, fitting_type, is_expert, named_mix, wanted_types, why_not_written
 
 
 class Options(TypedDict, total=False):
@@ -89,6 +91,8 @@ class Planner:
     def __init__(self, recipe: Recipe, tensors: Mapping[str, StoredTensor], matrices: Sequence[StoredTensor]) -> None:
         self._recipe, self._tensors, self._matrices = recipe, tensors, matrices
         self._overridden = self._overrides()
+        self._uncovered: list[str] = []
+        """The blocks' matrices that the importance matrix knows nothing about."""
 
     def importance(self, tensor: StoredTensor) -> NDArray[np.float32] | None:
         return self._recipe.imatrix._importance(tensor) if self._recipe.imatrix else None
@@ -99,14 +103,18 @@ class Planner:
             return
         problem = "the importance matrix was made for another model"
         for name in imatrix.entries:
-            if name in self._tensors:
-                self.importance(self._tensors[name])
-            elif name != "output.weight":  # which a tied model lacks
+            if forms := [each for each in same_inputs(name) if each in self._tensors]:
+                self.importance(self._tensors[forms[0]])
+            elif not self._has_other_form(name):
                 raise ModelFileError(f"{problem}: it has an entry for tensor {name!r}, which this one lacks")
         # Single matrices may be missing, as llama.cpp's earlier format leaves out experts that were not all reached.
         covered = {None, *map(block_of, imatrix.entries)}
         if missing := [name for name in used if block_of(name) not in covered]:
             raise ModelFileError(f"{problem}: it has nothing for tensor {missing[0]!r}, or for the rest of its block")
+        for name in used:
+            importance = self.importance(self._tensors[name])
+            if block_of(name) is not None and (importance is None or not importance.any()):
+                self._uncovered.append(name)
 
     def choose(self, header_bytes: int, backend: Backend, progress: Progress) -> dict[str, Choice]:
         recipe = self._recipe
@@ -118,13 +126,16 @@ class Planner:
         choices = {name: Choice(kind, fitting_type(kind, self._tensors[name])) for name, kind in wanted.items()}
         changed = {name: choice.type for name, choice in choices.items() if choice.type != self._tensors[name].type}
         self._check_sources([self._tensors[name] for name, kind in changed.items() if kind.block_size > 1])
-        if not self._may_use_two_bits and (low := [name for name, kind in changed.items() if kind.bits < 3]):
+        if low := [name for name, kind in changed.items() if kind.bits < 3 and not self._may_use_two_bits(name)]:
             raise ArgumentError(
                 f"{changed[low[0]]}, for tensor {low[0]!r}, loses much without an importance matrix; "
-                "give one, or allow_no_imatrix=True (--allow-no-imatrix)"
+                "give one that covers it, or allow_no_imatrix=True (--allow-no-imatrix)"
             )
-        if recipe.imatrix and all(kind.block_size == 1 for kind in changed.values()):
-            raise ArgumentError("imatrix would have no effect, since nothing is being quantized")
+        quantized = [name for name, kind in changed.items() if kind.block_size > 1]
+        if recipe.imatrix and not quantized:
+            cause = "the model fits that size as it is" if recipe.size else "nothing is being quantized"
+            raise ArgumentError(f"imatrix would have no effect, since {cause}")
+        self._warn_of_gaps(quantized)
         return choices
 
     def file_type(self, types: Mapping[str, TensorType]) -> int | None:
@@ -137,14 +148,30 @@ class Planner:
         commonest = counts.most_common(1)[0][0]
         return next((mix.file_type for mix in MIXES.values() if mix.base == commonest), None)
 
-    @property
-    def _may_use_two_bits(self) -> bool:
-        return self._recipe.imatrix is not None or self._recipe.allow_no_imatrix
+    def _may_use_two_bits(self, name: str) -> bool:
+        return self._recipe.allow_no_imatrix or (self._recipe.imatrix is not None and name not in self._uncovered)
+
+    def _has_other_form(self, name: str) -> bool:
+        """A tied model lacks an output matrix, and DeepSeek's files hold their latent projections whole or by head."""
+        latent = [re.sub(r"attn_(kv|k|v)_b", f"attn_{part}_b", name) for part in ("kv", "k")]
+        return name == "output.weight" or any(each in self._tensors for each in latent)
+
+    def _warn_of_gaps(self, quantized: Sequence[str]) -> None:
+        gaps = {name: "all" for name in quantized if name in self._uncovered}
+        for name in quantized:
+            importance = self.importance(self._tensors[name]) if is_expert(name) and name not in gaps else None
+            if importance is not None and (missed := int((~importance.any(axis=1)).sum())):
+                gaps[name] = f"{missed} experts"
+        if gaps:
+            (name, part), more = next(iter(gaps.items())), f", and has gaps in {len(gaps) - 1} more" * (len(gaps) > 1)
+            warnings.warn(f"the importance matrix has nothing for {part} of {name!r}{more}", ModelWarning, stacklevel=5)
 
     def _overrides(self) -> dict[str, TensorType]:
         chosen: dict[str, TensorType] = {}
         for pattern, kind in self._recipe.overrides.items():
-            if not (names := [matrix.name for matrix in self._matrices if _matches(matrix.name, pattern)]):
+            is_tied = pattern.removesuffix(".weight") == "output" and "output.weight" not in self._tensors
+            meant = "token_embd" if is_tied else pattern
+            if not (names := [matrix.name for matrix in self._matrices if _matches(matrix.name, meant)]):
                 raise ArgumentError(f"no matrix that can be quantized has a name that matches {pattern!r}")
             chosen = dict.fromkeys(names, kind) | chosen
         return chosen
@@ -158,14 +185,14 @@ class Planner:
 
     def _fitted(self, size: int, backend: Backend, progress: Progress) -> dict[str, TensorType]:
         free = [matrix for matrix in self._matrices if matrix.name not in self._overridden]
-        kinds = {matrix.name: budget.candidates(matrix, self._may_use_two_bits) for matrix in free}
+        kinds = {matrix.name: budget.candidates(matrix, self._may_use_two_bits(matrix.name)) for matrix in free}
         room = size - sum(
             budget.stored_bytes(tensor, fitting_type(self._overridden.get(name, tensor.type), tensor))
             for name, tensor in self._tensors.items()
             if name not in kinds
         )
         if (lack := sum(budget.stored_bytes(matrix, kinds[matrix.name][0]) for matrix in free) - room) > 0:
-            hint = "" if self._may_use_two_bits else " without an importance matrix"
+            hint = "" if all(map(self._may_use_two_bits, kinds)) else " without an importance matrix"
             raise ArgumentError(
                 f"the smallest that this model can be{hint} is {(self._recipe.size or 0) + lack:,} bytes"
             )

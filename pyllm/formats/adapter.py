@@ -43,7 +43,7 @@ def _gated_rows(keys: Metadata, total: int) -> list[int]:
 
 
 # What some files hold as one matrix, others hold in parts. An adapter in either form fits a model in either.
-_MERGED: dict[str, tuple[tuple[str, ...], Callable[[Metadata, int], list[int]]]] = {
+MERGED: dict[str, tuple[tuple[str, ...], Callable[[Metadata, int], list[int]]]] = {
     "attn_qkv": (("attn_q", "attn_k", "attn_v"), _attention_rows),
     "ffn_gate_up_exps": (("ffn_gate_exps", "ffn_up_exps"), _halves),
     "attn_qkv_gate": (("attn_qkv", "attn_gate"), _gated_rows),
@@ -180,7 +180,7 @@ def _fitted(site: Site, change: LowRank, base: BaseModel, path: Path) -> dict[Si
         expect((heads * (key_size + value_size), rank))
         by_head = change.parted(heads)
         return {keys: by_head.taken(1, slice(key_size)).transposed(), values: by_head.taken(1, slice(key_size, None))}
-    for merged, (parts, rows_of) in _MERGED.items():
+    for merged, (parts, rows_of) in MERGED.items():
         whole, members = (site._replace(name=prefix + dot + merged), [Site(prefix + dot + part) for part in parts])
         if stem in parts and whole in base.sites:
             *stack, total, columns = base.sites[whole]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pyllm import arguments
 from pyllm.errors import ModelFileError
+from pyllm.formats.adapter import MERGED
 from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.files import StrPath, opened, quoted, wrong_content
 from pyllm.formats.gguf import open_gguf
@@ -76,9 +77,9 @@ class Imatrix:
 
     def _importance(self, tensor: StoredTensor) -> NDArray[np.float32] | None:
         """The mean squares, as [matrices, columns]."""
-        if tensor.name not in self.entries:
+        if (name := next((each for each in same_inputs(tensor.name) if each in self.entries), None)) is None:
             return None
-        squares, counts = self.entries[tensor.name]
+        squares, counts = self.entries[name]
         shape = int(np.prod(tensor.shape[:-2])), tensor.shape[-1]
         if squares.shape not in (shape, (1, shape[0] * shape[1])):
             raise ModelFileError(
@@ -101,6 +102,14 @@ class Imatrix:
             "sha256": digest.hexdigest(),
         }
         return {f"quantize.imatrix.{key}": value for key, value in values.items() if value}
+
+
+def same_inputs(name: str) -> list[str]:
+    """A matrix, and those that other files hold it merged with or cut into."""
+    prefix, dot, stem = name.removesuffix(".weight").rpartition(".")
+    parts = MERGED[stem][0] if stem in MERGED else ()
+    wholes = [whole for whole, (members, _) in MERGED.items() if stem in members]
+    return [name, *(f"{prefix}{dot}{other}.weight" for other in (*parts, *wholes))]
 
 
 def _read_gguf(path: Path) -> Imatrix:

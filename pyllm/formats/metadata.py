@@ -32,6 +32,7 @@ class Metadata(Mapping[str, Any]):
         self._prefix = ""
         self._overrides: frozenset[str] = frozenset()
         self._used: set[str] = set()
+        self._read_scalars: dict[str, Any] = {}
 
     def __getitem__(self, key: str) -> Any:
         self._used.add(self._prefix + key)
@@ -124,6 +125,10 @@ class Metadata(Mapping[str, Any]):
         result._used = self._used - {self._prefix + key for key in overrides}
         return result
 
+    def as_read(self, key: str) -> Any:
+        """A value in the type that a getter last asked for, which an override may not have had."""
+        return self._read_scalars.get(self._prefix + key, self._values[self._prefix + key])
+
     def is_overridden(self, key: str) -> bool:
         return self._prefix + key in self._overrides
 
@@ -175,6 +180,8 @@ class Getter(Generic[T]):
             value = self._convert(metadata[key])
             if value is None and metadata._prefix + key in metadata._overrides:
                 value = self._convert(parsed(metadata[key]))
+            if isinstance(value, bool | int | float | str):
+                metadata._read_scalars[metadata._prefix + key] = value
             if value is not None:
                 return value
         elif default is not _REQUIRED:

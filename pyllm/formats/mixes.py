@@ -96,6 +96,10 @@ def named_mix(argument: str, name: object) -> Mix:
     raise ArgumentError(f"{argument} must be one of {', '.join(MIXES)}, not {name!r}{why_not_written(spelled)}")
 
 
+def names_a_type(text: str) -> bool:
+    return text.upper() in MIXES or bool(why_not_written(text.upper()))
+
+
 def why_not_written(name: str) -> str:
     """The end of an error's sentence, if `name` is that of a real type."""
     if name in RETIRED_TYPES.values():

@@ -1,6 +1,7 @@
 """The commands that make and measure quantized files."""
 
 import json
+import signal
 
 import pytest
 
@@ -46,6 +47,22 @@ def test_a_dry_run_lists_the_tensors(cli, wide, tmp_path):
 
 def test_errors_and_fall_backs_are_one_line(cli, wide, path):
     assert "before the mix" in cli("quantize", wide, "Q4_K_M").error
+    assert "a mix is an option" in cli("convert", wide, "q4_k").error
     assert "--allow-no-imatrix" in cli("quantize", wide, "out.gguf", "Q2_K").error
     assert "not found" in cli("perplexity", wide, "-f", "absent.txt").error
     assert cli("quantize", path, "out.gguf", "Q6_K").err.startswith("warning: rows that are not whole blocks of Q6_K")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
+def test_a_signal_leaves_no_file(cli, wide, tmp_path, monkeypatch, number):
+    def signalled(*_):
+        assert list(tmp_path.glob(".pyllm-*"))
+        signal.raise_signal(number)
+
+    monkeypatch.setattr("pyllm.conversion.writing.encode_tensor", signalled)
+    earlier = signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    try:
+        assert cli("quantize", wide, "out.gguf", "Q4_0").status == 128 + number
+    finally:
+        signal.signal(number, earlier)
+    assert {path.name for path in tmp_path.iterdir()} == {"wide.gguf", "text.txt", "stdin"}

@@ -53,6 +53,7 @@ def test_every_family_covers_its_matrices(test_data, tmp_path):
         assert all(inputs.squares.any() for inputs in result.entries.values()), path.name
 
 
+@pytest.mark.filterwarnings("ignore:the importance matrix has nothing")
 def test_experts_that_were_never_reached_are_reported_and_quantized_plainly(write, ids, tmp_path):
     source = write(experts=4, layers=1, tensors={"blk.0.ffn_gate_inp.weight": np.zeros((4, 256), np.float32)})
     with pytest.warns(ModelWarning, match="never reached 2 experts.*2, 3 of blk.0"):
@@ -65,6 +66,30 @@ def test_experts_that_were_never_reached_are_reported_and_quantized_plainly(writ
         for each in (None, result)
     )
     assert (plain == weighted).all(axis=(1, 2)).tolist() == [False, False, True, True]
+    with pytest.warns(
+        ModelWarning, match="nothing for 2 experts of 'blk.0.ffn_gate_exps.weight', and has gaps in 2 more"
+    ):
+        pyllm.quantize(source, tmp_path / "out.gguf", "Q2_K", imatrix=result, dry_run=True)
+
+
+def test_a_matrix_without_importance_is_reported_and_kept_from_two_bits(dense, dense_imatrix, tmp_path):
+    entries, name = dict(pyllm.Imatrix.load(dense_imatrix).entries), "blk.1.ffn_up.weight"
+    zeros = entries[name]._replace(squares=0 * entries.pop(name).squares)
+    for partial in pyllm.Imatrix(entries), pyllm.Imatrix(entries | {name: zeros}):
+        with pytest.raises(ArgumentError, match=f"Q2_K, for tensor '{name}'"):
+            pyllm.quantize(dense, tmp_path / "out.gguf", "Q2_K_S", imatrix=partial)
+        with pytest.warns(ModelWarning, match=f"nothing for all of '{name}'$"):
+            written = pyllm.quantize(dense, tmp_path / "out.gguf", size="470K", imatrix=partial)
+        assert {each.name: each.type for each in written.tensors}[name] in ("IQ3_S", "Q3_K")
+
+
+@pytest.mark.filterwarnings("ignore:rows that are not whole blocks")
+@pytest.mark.parametrize("name", ["qwen35-merged", "deepseek2-lite"])
+def test_an_imatrix_serves_a_model_in_another_layout(test_data, tmp_path, name):
+    forms = [test_data / "fixtures" / f"{name}.{end}" for end in ("gguf", "hf")]
+    results = [pyllm.imatrix(form, list(range(5, 69)), n_ctx=64) for form in forms]
+    sizes = [pyllm.quantize(forms[0], tmp_path / "out.gguf", "Q8_0", imatrix=each).nbytes for each in results]
+    assert sizes[0] == sizes[1]
 
 
 def test_the_file_has_llama_cpps_layout(write, ids, tmp_path):

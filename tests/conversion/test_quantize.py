@@ -90,6 +90,36 @@ def test_metadata_keeps_its_types(write, tmp_path):
     assert keys_in(path) == expected
 
 
+def test_new_keys_get_the_types_that_readers_want(dense, tmp_path):
+    kind = gguf.GGUFValueType
+    cases = {
+        "llama.rope.scaling.type": ("linear", kind.STRING, "linear"),
+        "llama.rope.scaling.factor": (2, kind.FLOAT32, 2),
+        "llama.attention.causal": ("1", kind.BOOL, True),
+        "tokenizer.ggml.eot_token_id": ("3", kind.UINT32, 3),
+        "tokenizer.ggml.add_eos_token": ("false", kind.BOOL, False),
+        "general.version": ("2", kind.STRING, "2"),
+    }
+    pyllm.quantize(
+        dense, path := tmp_path / "out.gguf", "Q8_0", overrides={key: case[0] for key, case in cases.items()}
+    )
+    assert {key: keys_in(path)[key] for key in cases} == {
+        key: ([stored], value) for key, (_, stored, value) in cases.items()
+    }
+    assert 3 in pyllm.load(path).tokenizer.end_ids
+
+
+def test_the_output_of_a_tied_model_is_its_embedding(write, tmp_path):
+    pyllm.quantize(write(tied=True), path := tmp_path / "out.gguf", "Q4_0", tensor_types={"output": "F16"})
+    assert types_in(path)["token_embd"] == "F16"
+
+
+@pytest.mark.parametrize("name", ["llama-lora.gguf", "llama-lora.hf"])
+def test_an_adapter_is_sent_to_convert(test_data, tmp_path, name):
+    with pytest.raises(ArgumentError, match="is an adapter"):
+        pyllm.quantize(test_data / "fixtures" / name, tmp_path / "out.gguf", "Q8_0")
+
+
 def test_overrides_by_name_and_the_first_counts(dense, tmp_path):
     patterns = {"blk.1.attn_v.weight": "f32", "attn_v": "Q8_0", "blk.0.ffn_*": "iq4_xs", "output": "Q5_0"}
     pyllm.quantize(dense, path := tmp_path / "out.gguf", "Q5_K_S", tensor_types=patterns)
@@ -171,6 +201,7 @@ def test_only_a_few_tensors_are_in_memory(write, tmp_path):
         ({"mix": "Q8_0", "tensor_types": {"attn_q": "Q2_K"}}, "without an importance matrix"),
         ({"mix": "Q8_0", "size": "1G"}, "either mix or size"),
         ({"size": "big"}, "a size such as 900M"),
+        ({"mix": "Q8_0", "overrides": {"general.file_type": 1}}, "cannot be overridden"),
         ({"size": 0}, "size must be"),
         ({"mix": "Q8_0", "tensor_types": {"attn_w": "Q4_0"}}, "matches 'attn_w'"),
         ({"mix": "Q8_0", "tensor_types": {"attn_norm": "Q4_0"}}, "matches 'attn_norm'"),
