@@ -146,7 +146,7 @@ static pyllm_status time_stage(pyllm_plan *plan, int stage) {
 }
 
 static pyllm_status compute(pyllm_plan *plan, const pyllm_batch *batch, const pyllm_hooks *hooks) {
-    int shown = batch->unobserved ? plan->watch_count : 0;
+    int shown = batch->unobserved && plan->on_eval ? plan->watch_count : 0; /* a debugger sees every step */
     if (shown < plan->watch_count)
         label_rows(plan, batch);
     double last_poll = monotonic_seconds();
