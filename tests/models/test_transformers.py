@@ -2,10 +2,12 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 
 import pyllm
+from pyllm._graph import Backend
 from tests.support.forward import random_ids, relative_error
 
 IDS = random_ids(48, 96)
@@ -102,11 +104,12 @@ def divergence(logits, expected):
 
 
 def round_to_q4_0(model):
+    """By our encoders, and back by the gguf package. The embedding of both models is their output matrix."""
     for name, weight in model.named_parameters():
-        if weight.ndim > 1 and "layers" in name and "router" not in name:
-            blocks = weight.view(-1, 32)
-            scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
-            blocks.mul_(scales.reciprocal()).nan_to_num_().add_(8.5).floor_().clamp_(0, 15).sub_(8).mul_(scales.half())
+        if weight.ndim > 1 and "router" not in name and ("layers" in name or weight.shape[-1] % 256 == 0):
+            kind, values = gguf.GGMLQuantizationType["Q4_0" if "layers" in name else "Q6_K"], weight.numpy()
+            data = Backend().quantize(values.view(np.uint8), 0, kind, values.shape[-1])
+            values[...] = gguf.dequantize(data, kind).reshape(values.shape)
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
