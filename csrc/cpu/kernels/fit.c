@@ -74,7 +74,6 @@ INLINE struct sums fit_entries(pyllm_type type, int size, const struct search *s
             best = (integers)choose(error < least, (reals)entry, (reals)best);
             least = minimum(error, least);
         }
-        UNROLLED
         for (int i = 0; i < size; i++) {
             integers code = look_up(type == PYLLM_IQ2_S ? IQ2_CODES : IQ3_S_CODES, best >> bits * i & mask);
             add_level(&sums, to_reals(code - format_of(type).zero), magnitude_of(values[i]), weights[i]);
