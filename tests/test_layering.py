@@ -29,8 +29,9 @@ PYTHON_LEVELS = [
     {"engine"},
     {"conversion"},
     {"__init__"},
-    {"debug"},
+    {"compat", "debug"},
     {"server"},
+    {"cluster"},
     {"cli"},
     {"__main__"},
 ]
