@@ -8,15 +8,17 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from pyllm.engine.adapter import Mix
 from pyllm.engine.drafts import NGRAMS
 from pyllm.engine.job import Job
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
 from pyllm.engine.options import Batching
+from pyllm.engine.prefix_states import PrefixStates
 from pyllm.engine.request import Prompt, Request
 from pyllm.engine.runner import Runner
 from pyllm.engine.sampling import GenerateSettings, ReplyOptions, among
@@ -35,6 +37,8 @@ from pyllm.text.tokenizer import starts_text
 if TYPE_CHECKING:
     from pyllm.engine.driver import Driver
     from pyllm.text.grammar import Constraint
+
+_Result = TypeVar("_Result")
 
 _private_scopes = itertools.count(-1, -1)  # Adapters have the other numbers.
 
@@ -117,6 +121,10 @@ class Generator:
             openings.append(_Opening(self._checked(reply.prompt, settings), constraints, make_reader, continued))
         return self._job(openings, shape, settings, make)
 
+    def with_prefixes(self, network: Network, adapters: Mix, use: Callable[[PrefixStates], _Result]) -> _Result:
+        runner, loop = self._open()
+        return loop.between_steps(lambda scheduler: use(PrefixStates(network, runner, scheduler.prefixes(), adapters)))
+
     def loop(self) -> StepLoop:
         return self._open()[1]
 
@@ -160,7 +168,7 @@ class Generator:
             prompt, source = (self._decoder_start, opening.prompt) if self._decoder_start else (opening.prompt, None)
             chain = SamplerChain(self._links(settings, opening.constraints))
             chain._completion = index % shape.n
-            chain.reset(() if prompt.extras else prompt.tokens)
+            chain.reset(prompt.tokens if settings.penalizes_prompt and not prompt.extras else ())
             is_start = self._tokenizer is None or starts_text(self._tokenizer, opening.continued)
             reader = opening.make_reader() if opening.make_reader else None
             return make(

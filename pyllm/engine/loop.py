@@ -4,12 +4,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pyllm.engine.job import Job
 from pyllm.engine.results import Chunk, Completion
 from pyllm.engine.scheduler import Scheduler
 from pyllm.errors import StateError
+
+_Result = TypeVar("_Result")
 
 
 class _Turn(NamedTuple):
@@ -31,6 +33,7 @@ class StepLoop:
         self._closing: Scheduler | None = None
         self._lock = threading.RLock()
         self._turn: _Turn | None = None
+        self._errands: dict[Callable[[Scheduler], None], None] = {}  # A set, in order.
 
     @property
     def is_idle(self) -> bool:
@@ -45,6 +48,27 @@ class StepLoop:
         for _ in self._read(job):
             pass
         return job.conclude()
+
+    def between_steps(self, errand: Callable[[Scheduler], _Result]) -> _Result:
+        """Has a function run in place of the next step, by whichever caller's turn that is."""
+        outcomes: list[_Result | Exception] = []
+
+        def run(scheduler: Scheduler) -> None:
+            try:
+                outcomes.append(errand(scheduler))
+            except Exception as error:
+                outcomes.append(error)
+            self._errands.pop(run, None)
+
+        try:
+            self._errands[run] = None
+            while not outcomes:
+                self.take_turn(lambda: bool(outcomes))
+        finally:
+            self._errands.pop(run, None)
+        if isinstance(outcome := outcomes[0], Exception):
+            raise outcome
+        return outcome
 
     def submit(self, job: Job) -> None:
         if (scheduler := self._scheduler) is None:
@@ -75,7 +99,8 @@ class StepLoop:
                         raise StateError("the model is closed")
                     turn = self._turn = self._turn or mine
                 if turn is mine and scheduler:
-                    scheduler.step()
+                    errands = [*self._errands]
+                    errands[0](scheduler) if errands else scheduler.step()
                     return
             finally:
                 if self._turn is mine:

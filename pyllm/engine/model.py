@@ -14,7 +14,7 @@ from typing import Any, Literal, Self, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllm import formats
+from pyllm import arguments, formats
 from pyllm._graph import Backend
 from pyllm.arguments import TokenIds
 from pyllm.engine.adapter import Adapter, Lora, checked_scale, parse_mix, scales_of
@@ -33,9 +33,11 @@ from pyllm.engine.options import Batching, ContextOptions, ContextSettings, give
 from pyllm.engine.placement import Placement, describe_placement
 from pyllm.engine.runner import Runner
 from pyllm.engine.scorer import Scorer
+from pyllm.engine.states import Saved
 from pyllm.engine.steering import Directions, load_directions
 from pyllm.engine.unmasking import Unmasker
 from pyllm.errors import ArgumentError, OutOfMemoryError, StateError, UnsupportedError
+from pyllm.formats.files import StrPath
 from pyllm.nn import EncoderDecoder
 from pyllm.text import Tokenizer, encode_continuation, encode_prompt
 
@@ -162,6 +164,24 @@ class Model(Calls):
         """How well each document answers the query, by the model's scoring head. Higher is better."""
         self._require_own(lora)
         return self._embedder.rerank(query, documents, truncate=truncate, lora=lora)
+
+    @overload
+    def save_prefix(self, prompt: str | TokenIds, path: StrPath, *, lora: Lora = None) -> None: ...
+    @overload
+    def save_prefix(self, prompt: str | TokenIds, path: None = None, *, lora: Lora = None) -> bytes: ...
+    def save_prefix(self, prompt: str | TokenIds, path: StrPath | None = None, *, lora: Lora = None) -> bytes | None:
+        """Write the state after a prompt to a file, or return it. What is cached of it is not computed again."""
+        self._require_generation("save a prefix")
+        self._require_own(lora)
+        tokens = arguments.token_ids(self._encode(prompt) if isinstance(prompt, str) else prompt, self.vocab_size)
+        network = self._open_network()
+        return self._generator.with_prefixes(network, parse_mix(lora), lambda states: states.save(tokens, path))
+
+    def restore_prefix(self, path: Saved, *, lora: Lora = None) -> list[int]:
+        """Put a state, from a file or from bytes, in the cache of `generate` and `chat`, and return its tokens."""
+        self._require_generation("restore a prefix")
+        self._require_own(lora)
+        return self._generator.with_prefixes(self._open_network(), parse_mix(lora), lambda states: states.restore(path))
 
     def load_lora(self, path: str | os.PathLike[str], scale: float = 1.0) -> Adapter:
         """Load a LoRA adapter from a .gguf file, a PEFT folder or "org/repo". Calls use it if it is their `lora=`."""

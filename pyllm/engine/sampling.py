@@ -55,6 +55,7 @@ class GenerateOptions(SamplingOptions, ConstraintOptions, UnmaskOptions, total=F
     seed: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
+    penalize_prompt: bool | None
     logprobs: int | None
     prompt_logprobs: int | None
     lora: Lora
@@ -94,6 +95,7 @@ class GenerateSettings:
     """Up to the one that chooses. A constraint goes first, so that no filter can leave it nothing."""
     stop: str | Sequence[str]
     ignore_eos: bool
+    penalizes_prompt: bool
     logprobs: int | None
     prompt_logprobs: int | None
     adapters: Mix
@@ -120,6 +122,7 @@ class GenerateSettings:
             samplers=[*_grammar_of(given), *_seeded(_samplers(given, recommended), given.get("seed"))],
             stop=given.get("stop", ()),
             ignore_eos=arguments.flag("ignore_eos", given.get("ignore_eos", False)),
+            penalizes_prompt=arguments.flag("penalize_prompt", given.get("penalize_prompt", True)),
             logprobs=_top_count("logprobs", given),
             prompt_logprobs=_top_count("prompt_logprobs", given),
             adapters=parse_mix(given.get("lora")),

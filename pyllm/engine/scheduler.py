@@ -45,10 +45,13 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
 
+    def prefixes(self) -> Prefixes:
+        """With those of the requests that have just ended. Only the one who may `step` may use them."""
+        self._settle()
+        return self._prefixes
+
     def step(self) -> None:
-        for seat in self._seats.values():
-            seat.settle()
-        self._retire()
+        self._settle()
         self._admit()
         works: dict[Seat, Work] = {}
         try:
@@ -81,6 +84,11 @@ class Scheduler:
             self._runner.sample(list(works.values()), {seat.sequence: seat.request.index for seat in works})
         else:
             self._runner.sample(list(works.values()))
+
+    def _settle(self) -> None:
+        for seat in self._seats.values():
+            seat.settle()
+        self._retire()
 
     def _retire(self) -> None:
         for request in [request for request in self._seats if request.is_over]:

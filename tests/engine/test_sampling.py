@@ -209,3 +209,11 @@ def test_a_model_can_recommend_penalties_and_mirostat(model, write):
     other = pyllm.load(write(metadata={f"general.sampling.{key}": value for key, value in keys.items()}))
     assert sampled(other) == sampled(model, repeat_penalty=1.5, repeat_last_n=-1, mirostat=2, mirostat_tau=2)
     assert sampled(other, repeat_penalty=1, mirostat=0) == sampled(model)
+
+
+def test_penalties_can_leave_out_the_prompt(model):
+    prompt, options = list(range(200)), {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+    options |= {"presence_penalty": 1000, "repeat_last_n": -1}
+    assert not set(model.generate(prompt, **options).tokens) & set(prompt)
+    tokens = model.generate(prompt, **options, penalize_prompt=False).tokens
+    assert set(tokens) & set(prompt) and len(set(tokens)) == 12
