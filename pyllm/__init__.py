@@ -1,6 +1,8 @@
 """Run open language models, from GGUF or Hugging Face files, inside a Python process."""
 
+import importlib
 import pkgutil
+from types import ModuleType
 
 # Python started in a checkout finds these sources first, and the compiled modules are only in the installed package.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -57,3 +59,10 @@ __all__ = [
     "register_architecture",
     "samplers",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The parts that few programs need are imported on first use."""
+    if name in ("cluster", "compat"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
