@@ -8,6 +8,7 @@ from typing import Any
 
 from pyllm.errors import ArgumentError, ModelWarning, TemplateError
 from pyllm.text.messages import Message, checked_messages, plain_data
+from pyllm.text.meter import LimitError
 from pyllm.text.tokenizer import Tokenizer, check_text
 
 _OWN_OPTIONS = ("messages", "tools", "add_generation_prompt")
@@ -123,8 +124,8 @@ class Chat:
         variables = self.variables | {"add_generation_prompt": add_generation_prompt}
         try:
             return self.template.render(variables | {"messages": conversation})
-        except TemplateError:
-            if all("content" in message for message in conversation):
+        except TemplateError as error:
+            if isinstance(error, LimitError) or all("content" in message for message in conversation):
                 raise
         return self.template.render(variables | {"messages": [{"content": ""} | message for message in conversation]})
 

@@ -13,6 +13,7 @@ from typing import Any
 from pyllm.errors import ArgumentError, TemplateError
 from pyllm.text.chat import Chat
 from pyllm.text.messages import REASONING_KEYS, Message, plain_data
+from pyllm.text.meter import LimitError
 from pyllm.text.replies.call_format import CallFormat
 from pyllm.text.replies.output import parse_json
 from pyllm.text.replies.parts import ToolCall
@@ -54,6 +55,8 @@ def fitted_conversation(chat: Chat, messages: list[Message], format: CallFormat 
             break  # The template has rejected the conversation, not overlooked its calls.
         try:
             text = chat.render(_shaped(chat, tagged, form))
+        except LimitError:
+            raise
         except TemplateError as error:
             rejection = rejection or error
             continue

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from pyllm.errors import TemplateError
 from pyllm.text.chat import Chat
+from pyllm.text.meter import LimitError
 
 
 class Start(enum.Enum):
@@ -64,6 +65,8 @@ class Reasoning:
         turn = {"role": "assistant", "content": "The answer", "reasoning_content": "Hm", "thinking": "Hm"}
         try:
             text = chat.render([{"role": "user", "content": "Hi"}, turn], add_generation_prompt=False)
+        except LimitError:
+            raise
         except TemplateError:
             return self
         before = text.rpartition(turn["content"])[0]

@@ -10,20 +10,28 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pyllm.errors import TemplateError
+from pyllm.text import meter
+from pyllm.text.template import compiling
+from pyllm.text.template.sandbox import Sandbox
+
+_LONGEST_MESSAGE = 1000
+_LONGEST_DATE_FORMAT = 1000
 
 
 class Template:
-    """A compiled chat template."""
+    """A compiled chat template. Any number of threads can render it at once, each within limits of its own."""
 
     def __init__(self, source: str) -> None:
         try:
-            tree = _environment().parse(source)
-            self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
-            """Every variable that the template mentions."""
-            self._compiled = _environment().from_string(tree)
+            with meter.metered(compiling.SECONDS):
+                tree = _environment().parse(source)
+                self.names = frozenset(node.name for node in tree.find_all(nodes.Name))
+                """Every variable that the template mentions."""
+                self._compiled = _environment().from_string(compiling.instrumented(tree))
+        except TemplateError:
+            raise
         except Exception as error:
             place = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise TemplateError(
@@ -33,7 +41,9 @@ class Template:
     def render(self, variables: Mapping[str, Any]) -> str:
         """The template's text for these variables."""
         try:
-            return self._compiled.render(variables)
+            with meter.metered(meter.SECONDS) as usage:
+                usage.allow_for(variables)
+                return self._compiled.render(variables)
         except TemplateError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way that Python can.
@@ -58,12 +68,10 @@ class _GenerationTag(Extension):
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _reject
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    extensions = [_GenerationTag, loopcontrols, compiling.Limited]
+    environment = Sandbox({"tojson": _to_json}, trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters |= compiling.HOOKS
+    environment.globals |= {"raise_exception": _reject, "strftime_now": _now}
     return environment
 
 
@@ -71,7 +79,18 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own filter is for web pages: it sorts keys, and escapes markup and non-ASCII text."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    usage = meter.current()
+    usage.expect_length((usage.shape(value)[1] + 1) * (indent if isinstance(indent, int) else len(indent or "")))
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    if indent is None and len(encoder.item_separator + encoder.key_separator) <= 4:
+        return encoder.encode(value)
+    return Sandbox.concat(encoder.iterencode(value))
+
+
+def _now(format: str) -> str:
+    if len(format) > _LONGEST_DATE_FORMAT:
+        raise meter.exceeded(f"has a date format longer than the limit of {_LONGEST_DATE_FORMAT:,} characters")
+    return datetime.now().strftime(format)
 
 
 def _reject(message: object) -> NoReturn:
@@ -79,4 +98,4 @@ def _reject(message: object) -> NoReturn:
 
 
 def _one_line(problem: object) -> str:
-    return " ".join(str(problem).split()).rstrip(".") or type(problem).__name__
+    return " ".join(str(problem)[:_LONGEST_MESSAGE].split()).rstrip(".") or type(problem).__name__
