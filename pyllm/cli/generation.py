@@ -38,7 +38,7 @@ class Adapters:
     ] = None
 
     def __post_init__(self) -> None:
-        _scales("--lora-scaled", self.lora, self.lora_scaled)  # A slip should not wait for the model to load.
+        with_scales("--lora-scaled", self.lora, self.lora_scaled)  # A slip should not wait for the model to load.
         if not self._vectors() and self.control_vector_layer_range:
             raise ArgumentError("--control-vector-layer-range would have no effect without a control vector")
 
@@ -46,15 +46,18 @@ class Adapters:
         bounds = self.control_vector_layer_range
         layers = range(bounds[0], bounds[1] + 1) if bounds else None
         return [
-            *(model.load_lora(name, scale) for name, scale in _scales("--lora-scaled", self.lora, self.lora_scaled)),
+            *(
+                model.load_lora(name, scale)
+                for name, scale in with_scales("--lora-scaled", self.lora, self.lora_scaled)
+            ),
             *(model.load_control_vector(name, scale, layers=layers) for name, scale in self._vectors()),
         ]
 
     def _vectors(self) -> list[tuple[str, float]]:
-        return _scales("--control-vector-scaled", self.control_vector, self.control_vector_scaled)
+        return with_scales("--control-vector-scaled", self.control_vector, self.control_vector_scaled)
 
 
-def _scales(option: str, plain: list[str] | None, scaled: list[str] | None) -> list[tuple[str, float]]:
+def with_scales(option: str, plain: list[str] | None, scaled: list[str] | None) -> list[tuple[str, float]]:
     found = [(name, 1.0) for name in _items(plain)]
     for item in _items(scaled):
         name, _, text = item.rpartition(":")

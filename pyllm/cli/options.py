@@ -133,7 +133,8 @@ class Loading:
     # Without this, `-fa on` would be read as a prompt file named "a".
     flash_attention: Annotated[str, Option("--flash-attn", "-fa", help="Only on or auto.")] = "auto"
 
-    def load(self, source: Source) -> pyllm.Model:
+    def load(self, source: Source, **others: Any) -> pyllm.Model:
+        """`others` are more options of `pyllm.load`."""
         if self.flash_attention not in ("on", "1", "auto"):
             raise UnsupportedError(f"-fa takes on or auto, not {self.flash_attention!r}: attention is always tiled")
         source.import_plugins()
@@ -149,6 +150,7 @@ class Loading:
                 check_tensors=self.check_tensors,
                 overrides=source.overrides,
                 progress=progress,
+                **others,
                 **self.devices.options,
                 **(options | self.memory.options | self.rope.options),
             )

@@ -77,6 +77,12 @@ class Embedder:
         groups = pooler.run(encoded, "first" if reads_first else "last", classifier.score, parse_mix(lora))
         return _gathered(groups, len(encoded), 1).ravel()
 
+    def measure(self, texts: Sequence[Any], query: str | None = None, *, truncate: bool) -> list[int]:
+        """The tokens that each text has for `embed`, or with a query for `rerank`."""
+        if query is None:
+            return [len(text.tokens) for text in self._encoder.encode(texts, truncate=truncate)]
+        return [len(text.tokens) for text in self._encoder.encode_pairs(query, texts, truncate=truncate)]
+
     def close(self) -> None:
         """Calls that have begun run to their end."""
         with self._lock:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from pyllm.engine.activity import Activity
 from pyllm.engine.adapter import Mix
 from pyllm.engine.drafts import NGRAMS
 from pyllm.engine.job import Job
@@ -124,6 +125,14 @@ class Generator:
     def with_prefixes(self, network: Network, adapters: Mix, use: Callable[[PrefixStates], _Result]) -> _Result:
         runner, loop = self._open()
         return loop.between_steps(lambda scheduler: use(PrefixStates(network, runner, scheduler.prefixes(), adapters)))
+
+    @property
+    def recommended(self) -> Mapping[str, Any]:
+        """The model's own options for sampling."""
+        return self._recommended
+
+    def activity(self) -> Activity:
+        return loop.activity() if (loop := self._loop) else Activity()
 
     def loop(self) -> StepLoop:
         return self._open()[1]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
+from pyllm.engine.activity import Activity
 from pyllm.engine.job import Job
 from pyllm.engine.results import Chunk, Completion
 from pyllm.engine.scheduler import Scheduler
@@ -38,6 +39,9 @@ class StepLoop:
     @property
     def is_idle(self) -> bool:
         return self._turn is None and (self._scheduler is None or self._scheduler.is_idle)
+
+    def activity(self) -> Activity:
+        return scheduler.activity() if (scheduler := self._scheduler) else Activity()
 
     def stream(self, job: Job) -> Iterator[Chunk]:
         """The chunks of a job, until it has finished. Leaving early cancels it."""

@@ -38,6 +38,8 @@ class Usage:
     """Those of them that were right."""
     dropped_tokens: int = 0
     """Those that shifts took out of the context."""
+    reasoning_tokens: int = 0
+    """Those of the completion's that came up to the end of its reasoning."""
 
     @property
     def total_tokens(self) -> int:
@@ -63,6 +65,8 @@ class Completion:
     """One for each of `tokens`, if they were asked for."""
     prompt_logprobs: list[Logprob | None] | None = None
     """One for each of the prompt's tokens, if they were asked for. The first is None."""
+    stop_string: str | None = None
+    """The one that ended it, if any did."""
 
     @property
     def message(self) -> dict[str, Any]:

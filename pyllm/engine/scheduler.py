@@ -4,6 +4,7 @@ import time
 from collections import deque
 
 from pyllm._runtime import Sequence
+from pyllm.engine.activity import Activity, Tally
 from pyllm.engine.job import Job
 from pyllm.engine.options import Batching
 from pyllm.engine.pace import Pace
@@ -33,6 +34,7 @@ class Scheduler:
         self._jobs: deque[Job] = deque()
         self._waiting: deque[Request] = deque()
         self._seats: dict[Request, Seat] = {}  # The oldest is first.
+        self._prompts = self._decoding = Tally()
         # These three give way to a lack of memory, and recover as requests end.
         self._capacity = self._parallel
         self._is_frugal = False
@@ -41,6 +43,14 @@ class Scheduler:
     @property
     def is_idle(self) -> bool:
         return not self._jobs and all(request.is_over for request in (*self._waiting, *self._seats))
+
+    def activity(self) -> Activity:
+        """Any thread may ask, so it works on copies."""
+        running = sum(not request.is_over for request in list(self._seats))
+        waiting = sum(not request.is_over for request in list(self._waiting))
+        waiting += sum(job.count - job.made for job in list(self._jobs) if job.adapters is not None)
+        cache_bytes = self._runner.cache.used_bytes, self._runner.settings.cache_bytes
+        return Activity(self._prompts, self._decoding, running, waiting, *cache_bytes)
 
     def submit(self, job: Job) -> None:
         self._jobs.append(job)
@@ -64,12 +74,17 @@ class Scheduler:
             if isinstance(error, OutOfMemoryError):
                 self._runner.cache.trim()
             return
-        self._note_time(list(works.values()), time.perf_counter() - started)
+        seconds_per_token = self._note_time(list(works.values()), time.perf_counter() - started)
         for seat, work in works.items():
+            generated, seconds = seat.request.generated, len(work.tokens) * seconds_per_token
             if work.snapshots:
                 self._hand_out(seat, work.snapshots)
             if work.wanted:
                 _advance(seat.request, work)
+            if generated:
+                self._decoding = self._decoding.plus(seat.request.generated - generated, seconds)
+            else:
+                self._prompts = self._prompts.plus(len(work.tokens), seconds)
 
     def close(self) -> None:
         """A traceback may hold on to this."""
@@ -206,12 +221,14 @@ class Scheduler:
         fewest = min((len(seat.request.tokens) - seat.position for seat in seats), default=0)
         return min(max(fewest, size), size * _BATCHES_FOR_EACH_DEVICE * runner.device_count)
 
-    def _note_time(self, works: list[Work], seconds: float) -> None:
+    def _note_time(self, works: list[Work], seconds: float) -> float:
+        """Returns the seconds for each token."""
         tokens = sum(len(work.tokens) for work in works)
         if tokens > sum(work.wanted for work in works):
             self._pace.note_prompt(tokens, seconds)
         elif tokens:
             self._pace.note_decoding(tokens, seconds)
+        return seconds / max(tokens, 1)
 
     def _make_room(self, error: ContextFullError | OutOfMemoryError, works: list[Work]) -> None:
         """Gives up what costs least first. Only a request that does not fit alone has to end."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pyllm.engine.job import Job
@@ -47,16 +48,18 @@ class Transcript:
         self._deltas.append(last := reader.finish(is_cut=reason == "length") if reader else Delta())
         text, calls = "".join(delta.text for delta in self._deltas), reader.tool_calls if reader else []
         is_whole_answer = reason == "stop" and not calls and not (reader and reader.stopped)
+        reasoned = max((count for count, delta in enumerate(self._deltas, 1) if delta.reasoning), default=0)
         completion = Completion(
             text,
             self._tokens,
             "tool_calls" if calls and reason == "stop" else reason,
-            usage,
+            replace(usage, reasoning_tokens=min(reasoned, len(self._tokens))) if reasoned else usage,
             reasoning="".join(delta.reasoning for delta in self._deltas) or None,
             tool_calls=calls,
             parsed=self._constraint.parse(text) if self._constraint and is_whole_answer else None,
             logprobs=self._logprobs,
             prompt_logprobs=self.prompt_logprobs,
+            stop_string=reader.stop_string if reader else None,
         )
         self.job.end(self.index, Chunk(last.text, [], self.index, last.reasoning, last.tool_calls, (), completion))
 

@@ -53,7 +53,8 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str], stand_ins: Mapping[str, str]) -> None:
         self.stopped = False
-        self._stops = list({*stops, *(with_stand_ins(stop, stand_ins) for stop in stops)})
+        self.found: str | None = None
+        self._stops = {form: stop for stop in stops for form in (stop, with_stand_ins(stop, stand_ins))}
         openers = "".join({re.escape(stop[0]) for stop in self._stops})
         self._openers = re.compile(f"[{openers}]") if openers else None
         self._erase_stand_ins = dict.fromkeys(map(ord, stand_ins.values()))
@@ -67,9 +68,9 @@ class StopFilter:
             text = self._held + text
             end = len(text)
             if self._openers.search(text):
-                if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-                    self.stopped = True
-                    text = text[: min(starts)]
+                if matches := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+                    start, stop = min(matches)
+                    self.stopped, self.found, text = True, self._stops[stop], text[:start]
                 else:
                     places = (at.start() for at in self._openers.finditer(text))
                     end = next((place for place in places if self._may_stop(text[place:])), end)

@@ -29,6 +29,11 @@ class ReplyReader:
         """Whether a stop string has appeared in the answer. Neither it nor anything after it is delivered."""
         return self._stops.stopped
 
+    @property
+    def stop_string(self) -> str | None:
+        """Which one that was."""
+        return self._stops.found
+
     def push(self, token_id: int) -> Delta:
         """Add a token that is not an end token, and return what is now certain."""
         return _text_delta(self._stops.push(self._decoder.push(token_id)))

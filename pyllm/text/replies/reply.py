@@ -28,6 +28,8 @@ class Reply:
     """All that generating a turn needs. Any number of generations may share one."""
 
     prompt: list[int]
+    text: str = field(repr=False)
+    """What the template made. It is for people to read only under `parse_special`, which leaves nothing shielded."""
     constraint: Constraint | None
     """The grammar of the whole turn."""
     _tokenizer: Tokenizer = field(repr=False)
@@ -85,7 +87,7 @@ def prepare_reply(
     turn = _with_reasoning(shape, reasoning_name, is_harmony, chat, text, continued)
     if turn is not None and turn.needs_grammar:
         constraint = _constraint_of(turn, tokenizer)
-    return Reply(chat.encode(text), constraint, tokenizer, turn, continue_final_message)
+    return Reply(chat.encode(text), text, constraint, tokenizer, turn, continue_final_message)
 
 
 def _uses_harmony(chat: Chat) -> bool:
