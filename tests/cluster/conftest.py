@@ -1,0 +1,104 @@
+import contextlib
+import functools
+import json
+import os
+import secrets
+import tempfile
+import traceback
+from multiprocessing.connection import Client, Listener
+
+import pytest
+
+import pyllm
+from tests.support.models import write_gguf
+
+SECONDS = 240
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    pytest.importorskip("ray")
+    return pytest.importorskip("pyllm.cluster")
+
+
+@pytest.fixture(scope="session")
+def path(tmp_path_factory):
+    return write_gguf(tmp_path_factory.mktemp("cluster") / "model.gguf")
+
+
+@pytest.fixture(scope="session")
+def model(path):
+    with pyllm.load(path, threads=1) as model:
+        yield model
+
+
+@pytest.fixture
+def without_ray(cluster, monkeypatch):
+    """Jobs give their batches to one worker in this process."""
+    from pyllm.cluster import dispatch, jobs, workers
+
+    def results_of(spool, given, task, _address):
+        if spool.rows:
+            worker = dispatch._FileWorker(given, 1, task)
+            yield from map(dispatch._checked, map(worker, dispatch._requests(spool, task, task.batch_rows)))
+
+    monkeypatch.setattr(jobs, "results_of", results_of)
+    monkeypatch.setattr(workers, "_cpus_of_this_node", lambda: 1)
+
+
+@pytest.fixture
+def job(cluster, without_ray, path, tmp_path):
+    """Runs rows, or a file's bytes, through a job without Ray, and gives the rows that it wrote."""
+
+    def run(rows, *, embed=False, source=path, **options):
+        data = rows if isinstance(rows, bytes) else "".join(json.dumps(row) + "\n" for row in rows).encode()
+        (tmp_path / "in.jsonl").write_bytes(data)
+        function = cluster.embed_file if embed else cluster.generate_file
+        summary = function(tmp_path / "in.jsonl", tmp_path / "out.jsonl", source, **options)
+        written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+        errors = [error for row in written if (error := row[options.get("prefix", "") + "error"])]
+        assert summary == cluster.Summary(len(written), len(errors), next(iter(errors), None))
+        return written
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def on_ray(cluster):
+    """Calls a function in the one process that is connected to the tests' Ray, which has 4 CPUs and an emulated GPU.
+
+    That process has a network of its own where one can be made, so it is reached through a socket file.
+    """
+    from ray import cloudpickle
+
+    from pyllm.cluster.isolation import isolated
+
+    def host(address):
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
+        cluster.start(cpus=4, gpus=1)
+        with Listener(address) as listener, contextlib.suppress(EOFError):
+            yield
+            connection = listener.accept()
+            while True:
+                function = connection.recv_bytes()
+                try:
+                    outcome = cloudpickle.loads(function)(), None
+                except (Exception, pytest.fail.Exception):
+                    outcome = None, traceback.format_exc()
+                connection.send(outcome)
+
+    def call(function):
+        connection.send_bytes(cloudpickle.dumps(function))
+        assert connection.poll(SECONDS), "the job hangs"
+        result, failure = connection.recv()
+        assert not failure, failure
+        return result
+
+    with (
+        tempfile.TemporaryDirectory() as folder,  # A socket's path has to be short.
+        contextlib.closing(isolated(functools.partial(host, f"{folder}/socket"))) as process,
+    ):
+        next(process)
+        with Client(f"{folder}/socket") as connection:
+            yield call
+        next(process, None)
