@@ -62,6 +62,7 @@ static __attribute__((noinline, unused)) simde__m512i emulated_dpwssd(simde__m51
 #undef _mm512_cvtepi32_epi8
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepi16_epi32
 #undef _mm512_dpbusd_epi32
 #undef _mm512_dpwssd_epi32
 #define _mm512_maskz_loadu_ps emulated_maskz_loadu_ps
@@ -71,6 +72,7 @@ static __attribute__((noinline, unused)) simde__m512i emulated_dpwssd(simde__m51
 #define _mm512_cvtepi32_epi16(values) ((__m256i) __builtin_convertvector((emulated_32)(values), emulated_16))
 #define _mm512_cvtepi32_epi8(values) ((__m128i) __builtin_convertvector((emulated_32)(values), emulated_8))
 #define _mm512_cvtepu8_epi32(bytes) __builtin_convertvector((emulated_unsigned_8)(bytes), emulated_32)
+#define _mm512_cvtepi16_epi32(shorts) __builtin_convertvector((emulated_16)(shorts), emulated_32)
 #define _mm512_cvtepi8_epi32(bytes) __builtin_convertvector((emulated_8)(bytes), emulated_32)
 #define _mm512_dpbusd_epi32 emulated_dpbusd
 #define _mm512_dpwssd_epi32 emulated_dpwssd

@@ -41,6 +41,10 @@ INLINE integers load_signed_bytes(const void *source) {
     return (integers)_mm512_cvtepi8_epi32(_mm_loadu_si128(source));
 }
 
+INLINE integers load_shorts(const int16_t *source) {
+    return (integers)_mm512_cvtepi16_epi32(_mm256_loadu_si256((const void *)source));
+}
+
 INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }

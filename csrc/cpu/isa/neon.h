@@ -46,6 +46,8 @@ INLINE integers load_signed_bytes(const void *source) {
     return vmovl_s16(vget_low_s16(vmovl_s8(vget_low_s8((int8x16_t)splat_word(source)))));
 }
 
+INLINE integers load_shorts(const int16_t *source) { return vmovl_s16(vld1_s16(source)); }
+
 INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
 }

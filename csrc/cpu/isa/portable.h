@@ -74,6 +74,8 @@ INLINE words load_bytes(const void *source) {
 
 INLINE integers load_signed_bytes(const void *source) { return (integers)(load_bytes(source) << 24) >> 24; }
 
+INLINE integers load_shorts(const int16_t *source) { return (integers){source[0], source[1], source[2], source[3]}; }
+
 /* Replaces each byte, which is below 16, with that entry of the table. Out of line: unrolled into every kernel, it
  * takes minutes to compile. */
 static __attribute__((noinline, pure, unused)) words look_up_bytes(const uint8_t table[16], words indices) {

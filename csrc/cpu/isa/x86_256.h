@@ -46,6 +46,10 @@ INLINE integers load_signed_bytes(const void *source) {
     return (integers)_mm256_cvtepi8_epi32(_mm_loadl_epi64(source));
 }
 
+INLINE integers load_shorts(const int16_t *source) {
+    return (integers)_mm256_cvtepi16_epi32(_mm_loadu_si128((const void *)source));
+}
+
 INLINE words look_up_bytes(const uint8_t table[16], words indices) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (words)_mm256_shuffle_epi8(entries, (__m256i)indices);

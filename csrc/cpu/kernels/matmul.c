@@ -7,6 +7,7 @@
 enum {
     /* Enough tokens to make unpacking a small cost, and few enough for their activations to stay in level 2. */
     BATCH_TOKENS = 128,
+    CODEBOOK_BATCH_TOKENS = 256, /* unpacking costs four times as much */
     /* A task of this many weights times tokens takes a microsecond or more, far longer than claiming it. */
     TASK_PRODUCTS = 1 << 15,
     /* For one token: about what memory delivers in the time of a few misses. */
@@ -33,9 +34,10 @@ struct work {
 struct scratch {
     alignas(CACHE_LINE) words unpacked[2 * PIECE_BYTES / sizeof(words)];
     alignas(CACHE_LINE) char interleaved[PIECE_BYTES + PIECE_BYTES / 8];
-    /* The last panel may have more rows than the output has room for. */
-    alignas(CACHE_LINE) float edge_outputs[BATCH_TOKENS][PANEL_HEIGHT];
-    struct product_row edge_rows[BATCH_TOKENS];
+    /* A panel's results while they are summed. Rows of the output are often a power of two apart, so that they would
+     * evict each other between pieces, and the last panel may have more rows than they have room for. */
+    alignas(CACHE_LINE) float sums[CODEBOOK_BATCH_TOKENS][PANEL_HEIGHT];
+    struct product_row rows_to_sums[CODEBOOK_BATCH_TOKENS];
 };
 
 static int64_t most_batches(const pyllm_weight *weight, int64_t vectors) {
@@ -107,12 +109,12 @@ static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED in
         return 0;
     }
 
-    int64_t batch_count = 0;
+    int64_t batch_count = 0, most = has_codebook(type) ? CODEBOOK_BATCH_TOKENS : BATCH_TOKENS;
     for (int64_t matrix = 0, first = 0; matrix < weight->matrices; matrix++) {
         for (int64_t left; (left = ends[matrix] - first) > 0; first += work->batches[batch_count++].count) {
             /* Batches of equal size, in whole tiles. */
-            int64_t share = round_up(divide_up(left, divide_up(left, BATCH_TOKENS)), work->kernels.tile_tokens);
-            work->batches[batch_count] = (struct batch){matrix, first, smaller(smaller(share, BATCH_TOKENS), left)};
+            int64_t share = round_up(divide_up(left, divide_up(left, most)), work->kernels.tile_tokens);
+            work->batches[batch_count] = (struct batch){matrix, first, smaller(smaller(share, most), left)};
         }
     }
     choose_pieces(work, weight, vectors / batch_count);
@@ -172,6 +174,10 @@ static void multiply_panel(const struct work *work, const pyllm_weight *weight, 
     }
 }
 
+INLINE void copy_floats(float *target, const float *source, int count) {
+    EACH_VECTOR(index, lanes, count) { store_lanes(target + index, load(source + index), lanes); }
+}
+
 static void compute_task(const struct kernel *kernel, UNUSED const struct step *step, int64_t task, char *memory) {
     const pyllm_weight *weight = kernel->node->inputs[0]->weight;
     const struct work *work = kernel->workspace;
@@ -183,15 +189,18 @@ static void compute_task(const struct kernel *kernel, UNUSED const struct step *
     int64_t end = smaller(first + work->panels_per_task * PANEL_HEIGHT, weight->rows);
     const char *start = panel_start(weight, batch->matrix, first);
     size_t stride = weight->panel_height ? work->panel_bytes : PANEL_HEIGHT * work->row_bytes;
-    for (; first + PANEL_HEIGHT <= end; first += PANEL_HEIGHT, start += stride)
-        multiply_panel(work, weight, start, PANEL_HEIGHT, rows, batch->count, first, scratch);
-    if (first == end)
-        return;
-    for (int index = 0; index < batch->count; index++)
-        scratch->edge_rows[index] = (struct product_row){rows[index].input, scratch->edge_outputs[index]};
-    multiply_panel(work, weight, start, end - first, scratch->edge_rows, batch->count, 0, scratch);
-    for (int index = 0; index < batch->count; index++)
-        memcpy(rows[index].output + first, scratch->edge_outputs[index], (end - first) * sizeof(float));
+    if (batch->count <= FEW_TOKENS || weight->columns <= work->piece_columns) {
+        for (; first + PANEL_HEIGHT <= end; first += PANEL_HEIGHT, start += stride)
+            multiply_panel(work, weight, start, PANEL_HEIGHT, rows, batch->count, first, scratch);
+    }
+    for (int index = 0; first < end && index < batch->count; index++)
+        scratch->rows_to_sums[index] = (struct product_row){rows[index].input, scratch->sums[index]};
+    for (; first < end; first += PANEL_HEIGHT, start += stride) {
+        int height = smaller(PANEL_HEIGHT, end - first);
+        multiply_panel(work, weight, start, height, scratch->rows_to_sums, batch->count, 0, scratch);
+        for (int index = 0; index < batch->count; index++)
+            copy_floats(rows[index].output + first, scratch->sums[index], height);
+    }
 }
 
 void ISA(resolve_matmul)(struct kernel *kernel, int64_t max_rows) {

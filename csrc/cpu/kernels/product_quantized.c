@@ -18,14 +18,22 @@ INLINE reals as_reals(words bits) { return (reals)bits; }
 enum {
     TILE_TOKENS = VECTOR_REGISTERS == 32 ? 6 : 4,
     RUN = 32, /* the columns in one turn of the inner loop */
+    MOST_GROUPS = 16,
 };
 
 /* What the products need of a block. Unpacked, it is these fields in this order, each as PANEL_VECTORS vectors. */
 enum field { FACTOR, OFFSET, SCALE, MINIMUM_PAIR, CODES, END };
 
+/* Where partial sums have 32 bits, those of a symmetric large block start at minus what the code for zero will add to
+ * them. That takes a load in place of a product with the minimums. OFFSET is then that code, negated, as an integer. */
+INLINE bool is_centered(pyllm_type type) {
+    return dot_capacity(8) > 1 && has_large_blocks(type) && format_of(type).zero;
+}
+
 INLINE int field_start(pyllm_type type, enum field field) {
     int scales = has_large_blocks(type) ? block_groups(type) : 0, factors = scales ? 1 : block_groups(type);
-    return smaller(field, SCALE) * factors + (field > SCALE) * scales + (field > MINIMUM_PAIR) * scales / 2 +
+    int pairs = is_centered(type) ? 0 : scales / 2;
+    return smaller(field, SCALE) * factors + (field > SCALE) * scales + (field > MINIMUM_PAIR) * pairs +
            (field > CODES) * format_of(type).block_size / 4;
 }
 
@@ -34,11 +42,16 @@ INLINE int chain_length(pyllm_type type) {
     return smaller(smaller(RUN, format_of(type).group_size) / 4, dot_capacity(format_of(type).code_bits));
 }
 
+INLINE int group_of(pyllm_type type, int run, int quad) {
+    return run * (RUN / format_of(type).group_size) + 4 * quad / format_of(type).group_size;
+}
+
 struct block {
     pyllm_type type;
     bool is_unpacked;
     const void *data;
-    const words *scales; /* of a symmetric format, if they are already extracted, as [words, PANEL_VECTORS] */
+    const words *scales;   /* of a symmetric format, if they are already extracted, as [words, PANEL_VECTORS] */
+    const int32_t *starts; /* of a centered one's partial sums, as [tokens, MOST_GROUPS] */
 };
 
 INLINE block_view view_of(struct block block, int vector) {
@@ -57,6 +70,8 @@ INLINE words read_field(struct block block, enum field field, int index, int vec
     switch (field) {
     case FACTOR: return (words)unpack_factor(type, view, index);
     case OFFSET:
+        if (is_centered(type))
+            return (words){0} + (128 * recenter - format_of(type).zero);
         return (words)(recenter ? unpack_offset(type, view, index) + 128 * unpack_factor(type, view, index)
                                 : unpack_offset(type, view, index));
     case SCALE: {
@@ -92,8 +107,11 @@ INLINE void sum_quads(struct block block, int run, int first_quad, int count, in
                 PIN(codes[vector]);
             }
             words *partial = &partials[token][vector];
-            *partial = quad ? dot_continue(*partial, codes[vector], x[token] + offset, first_quad + quad)
-                            : dot_start(codes[vector], x[token] + offset, first_quad);
+            if (quad == 0 && is_centered(block.type))
+                *partial = splat_word(block.starts + token * MOST_GROUPS + group_of(block.type, run, first_quad));
+            *partial = quad || is_centered(block.type)
+                           ? dot_continue(*partial, codes[vector], x[token] + offset, first_quad + quad)
+                           : dot_start(codes[vector], x[token] + offset, first_quad);
             if (totals && quad == count - 1) {
                 totals[token][vector] += dot_widen(*partial);
                 PIN(totals[token][vector]);
@@ -149,37 +167,54 @@ INLINE void multiply_split_run(struct block block, int run, int tokens, const ch
 /* One run of a large block. */
 INLINE void multiply_run(struct block block, int run, int tokens, const char *const x[], size_t offset,
                          integers totals[][PANEL_VECTORS]) {
-    const struct format format = format_of(block.type);
     const int chain = chain_length(block.type);
     UNROLLED
     for (int quad = 0; quad < RUN / 4; quad += chain) {
-        int group = run * (RUN / format.group_size) + 4 * quad / format.group_size;
+        int group = group_of(block.type, run, quad);
         words partials[TILE_TOKENS][PANEL_VECTORS];
         sum_quads(block, run, quad, chain, tokens, x, offset + offsetof(struct activation_256, codes) + run * RUN,
                   partials, NULL);
         EACH_SUM(token, vector, tokens) {
             totals[token][vector] =
                 dot_finish(totals[token][vector], partials[token][vector], read_field(block, SCALE, group, vector));
-            if (!block.is_unpacked)
+            if (!block.is_unpacked || is_centered(block.type))
                 PIN(totals[token][vector]);
         }
     }
 }
 
+INLINE const int16_t *group_sums(pyllm_type type, const char *input) {
+    const struct activation_256 *activations = (const void *)input;
+    return block_groups(type) == 8 ? activations->sums_of_32 : activations->sums_of_16;
+}
+
+INLINE void find_starts(struct block block, int tokens, const char *const x[], size_t offset,
+                        int32_t (*starts)[TILE_TOKENS * MOST_GROUPS]) {
+    UNROLLED
+    for (int token = 0; token < tokens; token++) {
+        UNROLLED
+        for (int group = 0; group < block_groups(block.type); group += LANES) {
+            words sums = (words)load_shorts(group_sums(block.type, x[token] + offset) + group);
+            store_words(*starts + token * MOST_GROUPS + group, sums * read_field(block, OFFSET, 0, 0));
+        }
+    }
+    __asm__("" : "+m"(*starts)); /* a load can broadcast for nothing, and a shuffle cannot */
+}
+
 /* Adds the minimums' share to the `totals` of all of a block's runs, and folds both into the sums. */
 INLINE void fold_runs(struct block block, int tokens, const char *const x[], size_t offset,
                       integers totals[][PANEL_VECTORS], reals sums[][PANEL_VECTORS]) {
-    const int groups = block_groups(block.type);
     EACH_SUM(token, vector, tokens) {
+        reals value = (reals)read_field(block, FACTOR, 0, vector) * to_reals(totals[token][vector]);
+        if (!is_centered(block.type)) {
+            integers minimums = {0};
+            UNROLLED
+            for (int pair = 0; pair < block_groups(block.type) / 2; pair++)
+                minimums = pair_dot(minimums, read_field(block, MINIMUM_PAIR, pair, vector),
+                                    splat_word(group_sums(block.type, x[token] + offset) + 2 * pair));
+            value = multiply_add((reals)read_field(block, OFFSET, 0, vector), to_reals(minimums), value);
+        }
         const struct activation_256 *activations = (const void *)(x[token] + offset);
-        const int16_t *group_sums = groups == 8 ? activations->sums_of_32 : activations->sums_of_16;
-        integers minimums = {0};
-        UNROLLED
-        for (int pair = 0; pair < groups / 2; pair++)
-            minimums =
-                pair_dot(minimums, read_field(block, MINIMUM_PAIR, pair, vector), splat_word(group_sums + 2 * pair));
-        reals value = multiply_add((reals)read_field(block, OFFSET, 0, vector), to_reals(minimums),
-                                   (reals)read_field(block, FACTOR, 0, vector) * to_reals(totals[token][vector]));
         sums[token][vector] = multiply_add(value, splat(activations->factor), sums[token][vector]);
     }
 }
@@ -215,6 +250,11 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
             words scales[4 * PANEL_VECTORS];
             integers totals[TILE_TOKENS][PANEL_VECTORS];
             EACH_SUM(token, vector, tokens) { totals[token][vector] = (integers){0}; }
+            int32_t starts[TILE_TOKENS * MOST_GROUPS];
+            if (is_centered(block.type)) {
+                find_starts(block, tokens, x, offset, &starts);
+                block.starts = starts;
+            }
             if (block.is_unpacked) {
                 ROLLED
                 for (int run = 0; run < runs; run++) {
@@ -278,7 +318,7 @@ INLINE void unpack_entries(struct block block, words *restrict codes) {
 
 INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, words *restrict unpacked) {
     for (int blocks = columns / format_of(type).block_size; blocks > 0; blocks--) {
-        struct block block = {type, false, panel, NULL};
+        struct block block = {.type = type, .data = panel};
         unpack_field(block, FACTOR, unpacked);
         unpack_field(block, OFFSET, unpacked);
         unpack_field(block, SCALE, unpacked);
@@ -294,7 +334,8 @@ INLINE void unpack(pyllm_type type, const char *restrict panel, int columns, wor
 
 INLINE void multiply_many(pyllm_type type, const words *unpacked, const struct piece *piece,
                           const struct product_row *rows, int count, struct lookahead lookahead) {
-#define TILE(tokens) multiply_piece((struct block){type, true, unpacked, NULL}, tokens, piece, rows, &lookahead)
+#define TILE(tokens) \
+    multiply_piece((struct block){.type = type, .is_unpacked = true, .data = unpacked}, tokens, piece, rows, &lookahead)
     EACH_TILE(rows, count, TILE_TOKENS, TILE);
 }
 
@@ -302,7 +343,7 @@ INLINE void multiply_many(pyllm_type type, const words *unpacked, const struct p
 INLINE pyllm_type first_alike(pyllm_type type) {
 #define RETURN_IF_ALIKE(TYPE)                                                                                   \
     if (format_of(TYPE).block_size == format_of(type).block_size && block_groups(TYPE) == block_groups(type) && \
-        chain_length(TYPE) == chain_length(type))                                                               \
+        chain_length(TYPE) == chain_length(type) && is_centered(TYPE) == is_centered(type))                     \
         return TYPE;
     QUANTIZED_TYPES(RETURN_IF_ALIKE)
     return type;
@@ -311,7 +352,7 @@ INLINE pyllm_type first_alike(pyllm_type type) {
 #define DEFINE_KERNELS(TYPE)                                                                                  \
     static void one_##TYPE(const char *panel, const struct piece *piece, const struct product_row *row) {     \
         if (!has_codebook(TYPE))                                                                              \
-            multiply_piece((struct block){TYPE, false, panel, NULL}, 1, piece, row, NULL);                    \
+            multiply_piece((struct block){.type = TYPE, .data = panel}, 1, piece, row, NULL);                 \
     }                                                                                                         \
     static void unpack_##TYPE(const char *restrict panel, int columns, words *restrict unpacked) {            \
         unpack(TYPE, panel, columns, unpacked);                                                               \
