@@ -102,7 +102,8 @@ class Completions(Base):
         read = prompt.copy()
         unread: list[int] = []
         for chunk in chunks:
-            read += unread if chunk.finish_reason != "length" else []
+            if not (last := chunk.completion) or (last.finish_reason != "length" and last.stop_string is None):
+                read += unread
             self._memory.after_completion(read)
             unread = chunk.tokens
             yield chunk

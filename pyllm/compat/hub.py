@@ -29,12 +29,14 @@ def download(repo_id: str, pattern: str | None, others: Sequence[str], **folders
     matches = fnmatch.filter(names, pattern or "*")
     parts = part_names(_only(gguf_models(matches), pattern, gguf_models(names), where))
     wanted = [*parts, *(_only(fnmatch.filter(names, other), other, names, where) for other in others)]
+    if absent := sorted({*wanted} - {*names}):
+        raise BadModelError(f"{absent[0]!r}, a part of the model, is missing from {where}")
     try:
         patterns = [glob.escape(name) for name in wanted]
         folder = folder or huggingface_hub.snapshot_download(repo_id, allow_patterns=patterns, **folders)
     except Exception as error:
         raise BadModelError(f"cannot download {repo_id!r}: {_reason(error)}") from error
-    return os.fspath(Path(folder, parts[0]))
+    return os.fspath(Path(folder, wanted[0]))
 
 
 def _downloaded(repo_id: str, failure: Exception, folders: dict[str, Any]) -> str:

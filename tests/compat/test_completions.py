@@ -117,6 +117,7 @@ def test_a_stream_has_whole_characters_and_what_was_held_back(llama, saying):
 def test_stop_strings_and_echo(llama, saying):
     result = llama("Hello", echo=True, stop=["zz", "cd"], logits_processor=saying("abcde"))
     assert (text_of(result), result["choices"][0]["finish_reason"]) == ("Helloab", "stop")
+    assert llama.input_ids.tolist() == [*HELLO, *b"abc"]
     assert "".join(map(text_of, llama(HELLO, echo=True, stream=True, logits_processor=saying("ab")))) == "Helloab"
 
 

@@ -56,6 +56,13 @@ def test_the_choices_are_listed(hub, tmp_path, pattern, problem):
     assert not files_in(tmp_path)
 
 
+def test_a_missing_part_is_named_before_any_download(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: ["big/m-F16-00001-of-00002.gguf"])
+    with pytest.raises(ValueError, match=r"00002-of-00002\.gguf', a part of the model, is missing"):
+        Llama.from_pretrained("org/repo", "*", local_dir=tmp_path)
+    assert not files_in(tmp_path)
+
+
 def test_the_real_client_finds_earlier_downloads_offline(repository, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ValueError, match="cannot list the files of 'org/repo': OfflineMode"):
