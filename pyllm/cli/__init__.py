@@ -1,10 +1,11 @@
 """The `pyllm` command. `rich` is slow to import, so it is imported only where something is drawn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
 
+from pyllm.cli.batch import batch
 from pyllm.cli.bench import bench
 from pyllm.cli.diff import diff
 from pyllm.cli.doctor import doctor
@@ -17,7 +18,11 @@ from pyllm.cli.making import convert, quantize
 from pyllm.cli.measuring import imatrix, perplexity
 from pyllm.cli.profile import profile
 from pyllm.cli.run import run
+from pyllm.cli.serve import serve
 from pyllm.cli.trace import trace
+
+_COMMANDS: list[Callable[..., None]] = [run, serve, embed, batch, info, bench]
+_COMMANDS += [convert, quantize, imatrix, perplexity, trace, diff, profile, doctor]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -30,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_common)
-    for command in (run, embed, info, bench, convert, quantize, imatrix, perplexity, trace, diff, profile, doctor):
+    for command in _COMMANDS:
         app.command()(reported()(flattened(command)))
     app(arguments, prog_name="pyllm")
 
