@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +23,10 @@ SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 # The largest vocabularies make headers of about 16 MB.
 MAX_HEADER_BYTES = 256 << 20
-MAX_ENTRIES = 1 << 20
+MAX_ENTRIES = 1 << 18
+MAX_STRINGS = 1 << 23
+MAX_NUMBERS = 1 << 24
+MAX_NAME_BYTES = 65_535  # The format's own limit for a key.
 MAX_DIMENSIONS = 4
 MAX_NESTING = 8
 
@@ -46,8 +50,8 @@ def open_gguf(path: StrPath, *, mmap: bool = True, tensors: bool = True) -> Chec
             f"{quoted(path)} is one of {count} parts, whose names must end like '-00001-of-{count:05}.gguf'"
         )
 
-    parts = []
-    for index, name in enumerate(part_names(given.path.name)[: count if tensors else 1]):
+    parts, total = [], 0
+    for index, name in enumerate(part_names(given.path.name, count if tensors else 1)):
         sibling = given.path.with_name(name)
         if not sibling.exists():
             raise ModelFileError(f"part {index + 1} of {count} is missing: {quoted(sibling)}")
@@ -55,10 +59,12 @@ def open_gguf(path: StrPath, *, mmap: bool = True, tensors: bool = True) -> Chec
         if (part.metadata.integer("split.no"), part.metadata.integer("split.count")) != (index, count):
             raise ModelFileError(f"{quoted(sibling)} is named as part {index + 1} of {count}, but holds another part")
         parts.append(part)
+        if (total := total + len(part.tensors)) > MAX_ENTRIES:
+            raise ModelFileError(f"the parts of {quoted(path)} hold more than the limit of {MAX_ENTRIES:,} tensors")
 
     first, merged = parts[0], dict(parts[0].tensors)
     for part in parts[1:]:
-        if repeated := merged.keys() & part.tensors.keys():
+        if repeated := [name for name in part.tensors if name in merged]:
             raise ModelFileError(f"{quoted(part.path)} repeats the tensor {min(repeated)!r} of an earlier part")
         merged |= part.tensors
     if tensors and len(merged) != (expected := first.metadata.integer("split.tensors.count", len(merged))):
@@ -66,11 +72,12 @@ def open_gguf(path: StrPath, *, mmap: bool = True, tensors: bool = True) -> Chec
     return replace(first, tensors=merged, file_bytes=sum(part.file_bytes for part in parts))
 
 
-def part_names(name: str) -> list[str]:
+def part_names(name: str, most: int = 99_999) -> list[str]:
     """The names of all parts of a split file, given any of them. A file that is not split is its own only part."""
     if not (suffix := SPLIT_SUFFIX.search(name)) or not int(suffix[2]):
         return [name]
-    return [f"{name[: suffix.start(1)]}{number:05}{name[suffix.end(1) :]}" for number in range(1, int(suffix[2]) + 1)]
+    numbers = range(1, min(int(suffix[2]), most) + 1)
+    return [f"{name[: suffix.start(1)]}{number:05}{name[suffix.end(1) :]}" for number in numbers]
 
 
 def _open_part(path: Path, mapped: bool, with_tensors: bool) -> Checkpoint:
@@ -116,18 +123,19 @@ class _Header:
         self._stream = stream
         self._data = bytearray()
         self.key_types: dict[str, np.dtype[Any]] = {}
+        self._counts: Counter[str] = Counter()
         self.position = 8  # past the signature and the version
 
     def count(self, what: str) -> int:
         count: int = self._scalar("Q")
         if count > MAX_ENTRIES:
-            raise self._file.error(f"it claims to have {count:,} {what}")
+            raise self._file.error(f"it claims to have {count:,} {what}, and the limit is {MAX_ENTRIES:,}")
         return count
 
     def keys_and_values(self, count: int) -> dict[str, Any]:
         values = {}
         for _ in range(count):
-            key = self._string()
+            key = self._name()
             if key in values:
                 raise self._file.error(f"the key {key!r} appears twice")
             values[key] = self._value(key, code := self._scalar("I"))
@@ -136,7 +144,7 @@ class _Header:
         return values
 
     def tensor_entry(self) -> TensorEntry:
-        name, rank = self._string(), self._scalar("I")
+        name, rank = self._name(), self._scalar("I")
         if rank > MAX_DIMENSIONS:
             raise self._file.error(f"tensor {name!r} claims to have {rank} dimensions")
         *dimensions, code, offset = struct.unpack(f"<{rank}QIQ", self._take(8 * rank + 12))
@@ -156,13 +164,29 @@ class _Header:
             raise self._file.error(f"the key {key!r} has the unknown value type {code}")
         code, count = self._scalar("I"), self._scalar("Q")
         if code in SCALARS:
+            self._add(count, "numbers", MAX_NUMBERS)
             element = np.dtype("<" + SCALARS[code])
             return np.frombuffer(self._take(count * element.itemsize), element)
         if code == STRING:
+            self._add(count, "strings", MAX_STRINGS)
             return self._strings(count)
-        if depth == MAX_NESTING or count > MAX_ENTRIES:
-            raise self._file.error(f"the key {key!r} holds too many nested arrays")
+        if depth == MAX_NESTING:
+            raise self._file.error(f"the key {key!r} holds too many nested arrays: the limit is {MAX_NESTING} levels")
+        self._add(count, "nested arrays", MAX_ENTRIES)
         return tuple(self._value(key, code, depth + 1) for _ in range(count))
+
+    def _add(self, count: int, what: str, limit: int) -> None:
+        """Each of these takes far more memory than its few bytes in the file."""
+        self._counts[what] += count
+        if self._counts[what] > limit:
+            raise self._file.error(
+                f"its arrays claim to hold {self._counts[what]:,} {what}, and the limit is {limit:,}"
+            )
+
+    def _name(self) -> str:
+        if (size := self._scalar("Q")) > MAX_NAME_BYTES:
+            raise self._file.error(f"it claims to have a name of {size:,} bytes, and the limit is {MAX_NAME_BYTES:,}")
+        return self._take(size).decode("utf-8", "surrogateescape")
 
     def _scalar(self, code: str) -> Any:
         return struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]

@@ -77,9 +77,8 @@ def has_safetensors_model(names: Collection[str]) -> bool:
 def gguf_models(names: Iterable[str]) -> list[str]:
     """The first part of each GGUF model among these files, leaving out projectors and importance matrices."""
     companion = re.compile(r"mmproj|(^|/)(\.|imatrix[^/]*$)|\.imatrix\.gguf$", re.IGNORECASE)
-    return sorted(
-        {part_names(name)[0] for name in names if name.lower().endswith(".gguf") and not companion.search(name)}
-    )
+    models = (name for name in names if name.lower().endswith(".gguf") and not companion.search(name))
+    return sorted({part_names(name, 1)[0] for name in models})
 
 
 def _choose(name: str, models: list[str], tag: str | None) -> str:
@@ -117,7 +116,7 @@ class _Repository:
         try:
             listing = huggingface_hub.model_info(name, timeout=10)
             self._commit = listing.sha
-            self.files = [sibling.rfilename for sibling in listing.siblings or []]
+            self.files = list(filter(_is_plain, (sibling.rfilename for sibling in listing.siblings or [])))
         except Exception as error:  # The client lets out the exceptions of whichever HTTP library it uses.
             self.failure = _explain(name, error)
             self._commit = self._cached_commit()
@@ -132,7 +131,8 @@ class _Repository:
         """The folder in the cache, once it has `files`."""
         import huggingface_hub
 
-        if absent := [file for file in files if file not in self.files]:
+        listed = set(self.files)
+        if absent := [file for file in files if file not in listed]:
             raise ModelFileError(f"{self.name!r} lacks the file {absent[0]!r}")
         # The client would draw its bars even with nothing to fetch.
         if self._commit == self._cached_commit() and all((self._snapshot / file).exists() for file in files):
@@ -151,6 +151,11 @@ class _Repository:
             return (self._cache / "refs" / "main").read_text().strip()
         except OSError:
             return None
+
+
+def _is_plain(name: str) -> bool:
+    """Whether a name stays within its folder, and is safe for the client's progress bars to show."""
+    return name.isprintable() and "\\" not in name and not {"", ".", ".."}.intersection(name.split("/"))
 
 
 def _explain(name: str, error: BaseException) -> str:

@@ -16,7 +16,7 @@ from pyllm.errors import ModelFileError
 from pyllm.formats.adapter import MERGED
 from pyllm.formats.checkpoint import StoredTensor
 from pyllm.formats.files import StrPath, opened, quoted, wrong_content
-from pyllm.formats.gguf import open_gguf
+from pyllm.formats.gguf import MAX_ENTRIES, MAX_NAME_BYTES, open_gguf
 from pyllm.formats.gguf_writer import lay_out, write_parts
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -141,11 +141,18 @@ def _read_legacy(path: Path, file: io.BufferedReader) -> Imatrix:
         return int(struct.unpack("<i", take(4))[0])
 
     def text() -> str:
-        return take(number()).decode("utf-8", "surrogateescape")
+        if (length := number()) > MAX_NAME_BYTES:
+            raise wrong_content(path, start, f"is not an importance matrix, or has a name of {length:,} bytes")
+        return take(length).decode("utf-8", "surrogateescape")
 
     entries = {}
-    for _ in range(number()):
+    if (count := number()) > MAX_ENTRIES:
+        cause = f"is not an importance matrix, or has more than the limit of {MAX_ENTRIES:,} entries"
+        raise wrong_content(path, start, cause)
+    for _ in range(count):
         name, calls = text(), number()
+        if name in entries:
+            raise wrong_content(path, start, f"is not an importance matrix, or has two entries named {name!r}")
         entries[name] = Inputs(np.frombuffer(take(4 * number()), "<f4")[None], np.full(1, max(calls, 1), np.float32))
     if not entries:
         raise wrong_content(path, start, "is not an importance matrix")

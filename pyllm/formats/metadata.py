@@ -15,6 +15,8 @@ from pyllm.errors import ArgumentError, ModelFileError
 T = TypeVar("T")
 
 MAX_LAYERS = 1 << 16
+# Lists with an entry for each layer are made before any tensor can contradict these, in GGUF and in config.json.
+_LAYER_COUNTS = ("block_count", "_layers", "n_layer")
 
 _REQUIRED: Any = object()
 
@@ -180,6 +182,8 @@ class Getter(Generic[T]):
             value = self._convert(metadata[key])
             if value is None and metadata._prefix + key in metadata._overrides:
                 value = self._convert(parsed(metadata[key]))
+            if isinstance(value, int) and value > MAX_LAYERS and key.endswith(_LAYER_COUNTS):
+                raise metadata.invalid(key, f"within the limit of {MAX_LAYERS:,} layers")
             if isinstance(value, bool | int | float | str):
                 metadata._read_scalars[metadata._prefix + key] = value
             if value is not None:

@@ -9,7 +9,15 @@ from typing import Any
 
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats.checkpoint import StoredTensor
-from pyllm.formats.files import PICKLE_ADVICE, opened, quoted, read_json, wrong_content
+from pyllm.formats.files import (
+    MAX_JSON_VALUES,
+    PICKLE_ADVICE,
+    is_too_much_json,
+    opened,
+    quoted,
+    read_json,
+    wrong_content,
+)
 from pyllm.formats.tensor_file import TensorEntry, TensorFile
 from pyllm.formats.tensor_types import TensorType
 from pyllm.formats.transforms import concatenated
@@ -118,7 +126,9 @@ def _read_file(path: Path, mapped: bool, skip: Callable[[str], bool]) -> dict[st
         return fields
 
     try:
-        header = json.loads(text.decode(), object_pairs_hook=without_repeats)
+        if is_too_much_json(decoded := text.decode()):
+            raise file.error(f"its header holds more than the limit of {MAX_JSON_VALUES:,} keys and values")
+        header = json.loads(decoded, object_pairs_hook=without_repeats)
     except (ValueError, RecursionError):
         raise file.error("its header is not valid JSON") from None
     header.pop("__metadata__", None)

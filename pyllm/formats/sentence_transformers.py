@@ -8,7 +8,7 @@ from typing import Any
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats.checkpoint import Checkpoint, StoredTensor
 from pyllm.formats.config import typed
-from pyllm.formats.files import quoted, read_json, read_text, wrong_content
+from pyllm.formats.files import quoted, read_json, read_json_text, wrong_content
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
 from pyllm.formats.transforms import misshapen, widened
@@ -49,7 +49,7 @@ def with_modules(checkpoint: Checkpoint, *, mmap: bool = True) -> Checkpoint:
 def _modules(folder: Path) -> list[tuple[str, Path]]:
     """The kind and the folder of each module."""
     path = folder / "modules.json"
-    text = read_text(path)
+    text = read_json_text(path)
     try:
         entries = [(entry["type"].split("."), Path(entry["path"])) for entry in json.loads(text)]
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm.errors import StateFileError
+from pyllm.formats.files import is_too_much_json
 
 VERSION = 1
 
@@ -59,6 +60,10 @@ class StateReader:
     def __init__(self, file: BinaryIO, name: str) -> None:
         self._file, self._name = file, name
         header_bytes, self._left, expected = self._preamble()
+        if header_bytes > _LARGEST_HEADER:
+            raise self.refusal(
+                f"is damaged: its header has {header_bytes:,} bytes, and the limit is {_LARGEST_HEADER:,}"
+            )
         checksum = 0
         while piece := file.read(_PIECE_BYTES):
             checksum = zlib.crc32(piece, checksum)
@@ -66,7 +71,8 @@ class StateReader:
             raise self.refusal("is corrupted: its checksum does not match")
         file.seek(_PREAMBLE_BYTES)
         try:
-            header = json.loads(file.read(header_bytes)) if header_bytes <= _LARGEST_HEADER else None
+            text = file.read(header_bytes).decode()
+            header = None if is_too_much_json(text) else json.loads(text)
         except (ValueError, RecursionError):
             header = None
         if not isinstance(header, dict):

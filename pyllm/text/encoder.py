@@ -1,6 +1,7 @@
 """Turns text into ids, deciding for each control string whether it is a token or just text."""
 
 import functools
+import math
 import re
 import secrets
 from collections.abc import Sequence
@@ -111,12 +112,17 @@ class Encoder:
         if self._forbidden.isdisjoint(ids):
             return ids
         spelled = []
-        for token_id in ids:
-            if token_id in self._forbidden and len(piece := self._vocabulary.pieces[token_id]) > 1:
-                for part in (piece[0], piece[1:]):
-                    spelled += self._without_controls([token.id for token in self._plain.model.tokenize(part)])
-            else:
+        pending = [(token_id, math.inf) for token_id in reversed(ids)]  # Each with the length of what it is a part of.
+        while pending:
+            token_id, whole = pending.pop()
+            if token_id not in self._forbidden or len(piece := self._vocabulary.pieces[token_id]) <= 1:
                 spelled.append(token_id)
+            elif len(piece) < whole:
+                with blaming("the model's tokenizer"):
+                    parts = [token for part in (piece[0], piece[1:]) for token in self._plain.model.tokenize(part)]
+                pending += [(token.id, len(piece)) for token in reversed(parts)]
+            else:
+                raise ModelFileError(f"the tokenizer has only the control token {piece!r} for a part of this text")
         return spelled
 
     @staticmethod

@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from pyllm.errors import ModelFileError, UnsupportedError
 from pyllm.formats import read_json, read_text
+from pyllm.formats.files import refuse_impostor
 from pyllm.text import from_lists, spelling
 from pyllm.text.from_sentencepiece import read_sentencepiece_model
 from pyllm.text.from_tokenizer_json import read_tokenizer_json
@@ -53,6 +54,7 @@ def read_folder_vocabulary(folder: Path) -> Vocabulary | None:
         config = _BERT_TOKENS | config
     elif is_bare and name in ("roberta", "xlmroberta"):
         config = _ROBERTA_TOKENS | config
+    refuse_impostor(path)
     with blaming(str(path)):
         vocabulary = _read_file(path, name, config, listed)
         _apply_class_settings(vocabulary.pipeline, name, config)
@@ -227,6 +229,8 @@ def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         paths["default"] = folder / "chat_template.jinja"
+    for path in paths.values():
+        refuse_impostor(path)
     if paths:
         return {name: read_text(path) for name, path in paths.items()}
 

@@ -247,9 +247,9 @@ def _unknown_piece(metadata: Metadata, pieces: Sequence[str]) -> str | None:
 def _per_token(metadata: Metadata, key: str, count: int, default: float) -> list[Any]:
     if key not in metadata:
         return [default] * count
-    values: list[Any] = metadata.array(key).tolist()
-    if len(values) != count:
-        raise ModelFileError(f"{key} has {len(values)} entries for {count} tokens")
+    if len(array := metadata.array(key)) != count:
+        raise ModelFileError(f"{key} has {len(array)} entries for {count} tokens")
+    values: list[Any] = array.tolist()
     return values
 
 

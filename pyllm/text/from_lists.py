@@ -10,6 +10,7 @@ from tokenizers import AddedToken
 
 from pyllm.errors import UnsupportedError
 from pyllm.formats import read_json, read_text
+from pyllm.formats.files import refuse_impostor
 from pyllm.text import pipelines, spelling
 from pyllm.text.vocabulary import Vocabulary
 
@@ -117,4 +118,5 @@ def _controls(texts: Mapping[int, str]) -> dict[int, AddedToken]:
 
 def _lines(path: Path) -> list[str]:
     """Not `splitlines`, since a token may hold U+2028."""
+    refuse_impostor(path)
     return read_text(path).removesuffix("\n").split("\n")

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from pyllm.errors import UnsupportedError
+from pyllm.formats.files import read_bytes
 from pyllm.text.from_gguf import TokenType, sentencepiece_vocabulary
 from pyllm.text.vocabulary import Vocabulary
+
+_MOST_BYTES = 32 << 20  # The largest are of 5 MB.
 
 # Field numbers, from sentencepiece_model.proto.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
@@ -20,7 +23,7 @@ _CHARACTER_MAP, _ADD_SPACE, _COLLAPSE_SPACES = 2, 3, 4
 
 def read_sentencepiece_model(path: Path, *, fairseq_ids: bool = False) -> Vocabulary:
     """The vocabulary of a BPE or Unigram model. `fairseq_ids` numbers the tokens as XLM-RoBERTa does."""
-    model = _fields(path.read_bytes())
+    model = _fields(read_bytes(path, _MOST_BYTES))
     tokens = [
         (_last(entry, _TEXT, b"").decode(), _last(entry, _TYPE, TokenType.NORMAL), _score(entry))
         for entry in map(_fields, model[_PIECES])

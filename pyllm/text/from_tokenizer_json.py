@@ -1,6 +1,7 @@
 """Reads a vocabulary from the tokenizer.json of Hugging Face's `tokenizers` library."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,19 @@ from typing import Any
 from tokenizers import Tokenizer, models
 
 from pyllm.errors import UnsupportedError
-from pyllm.formats import read_text
+from pyllm.formats.files import read_json_text
 from pyllm.text import pipelines, spelling
-from pyllm.text.vocabulary import FIRST_TEXT, SECOND_TEXT, Vocabulary
+from pyllm.text.split_patterns import with_linear_splits
+from pyllm.text.vocabulary import FIRST_TEXT, SECOND_TEXT, Vocabulary, check_pieces
+
+_MOST_VALUES = 1 << 24  # The largest have about two million.
+_MOST_GROWTH = 10_000
 
 
 def read_tokenizer_json(path: Path) -> Vocabulary:
     """The vocabulary that the file describes, with the tokens that it puts around a text and a pair of texts."""
-    pipeline, unknown = _load(read_text(path))
+    pipeline, unknown = _load(with_linear_splits(read_json_text(path, _MOST_VALUES)))
+    _check_growth(pipeline)
     # Left over from training, these would cut, pad or randomize the prompt.
     pipeline.no_truncation()
     pipeline.no_padding()
@@ -45,17 +51,20 @@ def read_tokenizer_json(path: Path) -> Vocabulary:
 
 def _load(source: str) -> tuple[Tokenizer, int | None]:
     """The pipeline and its unknown token, which many folders name nowhere else."""
-    content = json.loads(source) if '"unk_id"' in source else None  # Parsing twice is slow, and only Unigram needs it.
-    if content is None or "unk_id" not in content["model"]:
+    # Parsing twice is slow, and only Unigram needs it. Its vocabulary is a list, whose key could be spelled in escapes.
+    may_be_unigram = re.search(r'"vocab"\s*:\s*\[', source) or re.search(r"\\u00[67]", source)
+    content = json.loads(source) if may_be_unigram else None
+    if content is None or not isinstance(content["model"].get("vocab"), list):
         pipeline = Tokenizer.from_str(source)
         unknown = getattr(pipeline.model, "unk_token", None)
         return pipeline, pipeline.token_to_id(unknown) if unknown else None
     # Here control tokens have the best score, so text would reach them. In SentencePiece it cannot.
     controls = {token["content"] for token in content.get("added_tokens", []) if token["special"]}
+    check_pieces([entry[0] for entry in content["model"]["vocab"]])
     for entry in content["model"]["vocab"]:
         if entry[0] in controls:
             entry[1] = pipelines.AVOIDED_SCORE
-    return Tokenizer.from_str(json.dumps(content)), content["model"]["unk_id"]
+    return Tokenizer.from_str(json.dumps(content)), content["model"].get("unk_id")
 
 
 def _steps(component: Any) -> Iterator[dict[str, Any]]:
@@ -63,8 +72,26 @@ def _steps(component: Any) -> Iterator[dict[str, Any]]:
     pending = [json.loads(component.__getstate__())] if component is not None else []
     while pending:
         step = pending.pop()
-        pending += step.get("decoders", []) + step.get("pretokenizers", [])
+        pending += step.get("decoders", []) + step.get("pretokenizers", []) + step.get("normalizers", [])
         yield step
+
+
+def _check_growth(pipeline: Tokenizer) -> None:
+    """A few steps that each double a text would have the library ask for all memory, and end the process."""
+    growth = 1
+    for step in (*_steps(pipeline.normalizer), *_steps(pipeline.pre_tokenizer)):
+        match step:
+            case {"type": "Replace", "pattern": pattern, "content": content}:
+                may_match_nothing = "" in pattern.values() or re.search(
+                    r"[*?{|^$]|\\[bBAzZG]", pattern.get("Regex", "")
+                )
+                growth *= max(len(content) + bool(may_match_nothing), 1)
+            case {"type": "Prepend", "prepend": text}:
+                growth += len(text)
+            case {"type": "ByteLevel" | "BertNormalizer" | "Precompiled"}:
+                growth *= 4
+        if growth > _MOST_GROWTH:
+            raise ValueError(f"its steps could make a text longer by more than the limit of {_MOST_GROWTH:,} times")
 
 
 def _spelling_of(pipeline: Tokenizer, path: Path) -> tuple[Callable[[str], bytes], bool]:

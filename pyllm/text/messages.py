@@ -24,7 +24,7 @@ def plain_data(value: Any, where: str, convert: Callable[[str], str] = str, dept
     if isinstance(value, Mapping):
         return {
             plain_data(key, f"a key of {where}", convert, depth + 1): plain_data(
-                item, f"{where}[{key!r}]", convert, depth + 1
+                item, f"{where}[{key!r:.60}]", convert, depth + 1
             )
             for key, item in value.items()
         }

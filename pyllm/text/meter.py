@@ -1,7 +1,6 @@
 """The time and the memory that one run of a template has used."""
 
 import sys
-import time
 from collections.abc import Iterable, Iterator, Mapping, MappingView
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +8,7 @@ from types import MethodType
 from typing import Any, TypeVar
 
 from pyllm.errors import TemplateError
+from pyllm.text.clock import Clock
 
 T = TypeVar("T")
 
@@ -35,16 +35,14 @@ def exceeded(cause: str) -> LimitError:
 
 
 class Meter:
-    """Time is that of the thread's processor, so that other requests use none of it.
+    """Counts the memory of the values that are still alive.
 
-    Memory is that of the values that are still alive. Real templates build their output by `text = text + piece`,
-    which allocates far more than it ever holds. So the meter refers to every value, and now and then lets go of those
-    that nothing else refers to.
+    Real templates build their output by `text = text + piece`, which allocates far more than it ever holds. So the
+    meter refers to every value, and now and then lets go of those that nothing else refers to.
     """
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._started = seconds, time.thread_time()
-        self._next_look = time.monotonic() + seconds
+        self._clock = Clock(seconds)
         self._memory, self._length = MEMORY_BYTES, VALUE_LENGTH
         self._values: dict[int, object] = {}
         self._shapes: dict[int, tuple[int, int]] = {}
@@ -53,20 +51,16 @@ class Meter:
     def allow_for(self, variables: Mapping[str, Any]) -> None:
         """Raises the limits in proportion to a template's input."""
         self._memory = self._length = sys.maxsize
-        self._seconds = MOST_SECONDS
+        self._clock.allow(MOST_SECONDS)
         length = self.length(variables)
         # Several real templates look through all the messages for each of them.
         pairs = len(variables.get("messages", ())) ** 2
-        self._seconds = min(SECONDS + length / 50_000 + pairs / 25_000, MOST_SECONDS)
+        self._clock.allow(min(SECONDS + length / 50_000 + pairs / 25_000, MOST_SECONDS))
         self._memory, self._length = MEMORY_BYTES + self._used + 128 * length, VALUE_LENGTH + 16 * length
 
     def tick(self) -> None:
-        # The wall clock is far cheaper to read than the processor's, and never runs slower.
-        if time.monotonic() > self._next_look:
-            left = self._seconds - (time.thread_time() - self._started)
-            if left <= 0:
-                raise exceeded(f"takes more than its limit of {self._seconds:.3g} seconds")
-            self._next_look = time.monotonic() + left
+        if self._clock.is_up():
+            raise exceeded(f"takes more than its limit of {self._clock.seconds:.3g} seconds")
 
     def expect_length(self, length: int) -> None:
         """Refuses a value that would be about this long in print."""

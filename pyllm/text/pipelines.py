@@ -13,6 +13,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from pyllm.errors import ModelFileError
 from pyllm.text.spelling import SPACE_MARK
+from pyllm.text.split_patterns import linear
+from pyllm.text.vocabulary import check_pieces
 
 AVOIDED_SCORE = -1e4  # Below the sum of any real tokens' scores.
 
@@ -61,6 +63,7 @@ def known_pre_tokenizers() -> dict[str, PreTokenizer]:
 
 def index_pieces(pieces: Sequence[str]) -> dict[str, int]:
     """The id of each piece. Duplicates and invalid UTF-8 keep their ids under names that no text can produce."""
+    check_pieces(pieces)
     ids = dict(zip(pieces, range(len(pieces)), strict=True))
     if len(ids) == len(pieces) and _is_unicode("".join(pieces)):
         return ids
@@ -110,7 +113,7 @@ def merge_pipeline(
     cleaning += [normalizers.Replace(Regex(pattern), text) for pattern, text in pre.replace]
     if cleaning:
         pipeline.normalizer = normalizers.Sequence(cleaning)
-    splitting: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in pre.split]
+    splitting: list[pre_tokenizers.PreTokenizer] = list(map(_split, pre.split))
     if pre.drop_blanks:
         splitting.append(pre_tokenizers.WhitespaceSplit())
     if not pre.characters:
@@ -122,8 +125,7 @@ def merge_pipeline(
 def rank_pipeline(ids: dict[str, int], ranks: Mapping[str, int], split: Iterable[str]) -> Tokenizer:
     """tiktoken's BPE over bytes, which joins whichever two neighbours make the token with the lowest rank."""
     pipeline = Tokenizer(models.BPE(ids, _every_merge(sorted(ranks, key=ranks.__getitem__)), ignore_merges=True))
-    splitting = [pre_tokenizers.Split(Regex(rule), "isolated") for rule in split]
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splitting, _to_byte_level()])
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([*map(_split, split), _to_byte_level()])
     return pipeline
 
 
@@ -189,6 +191,7 @@ def _trie_pattern(pieces: list[str], depth: int = 0) -> str:
 
 def _every_merge(pieces: Sequence[str]) -> list[tuple[str, str]]:
     """Each way to make each piece from two others, in the order of the pieces."""
+    check_pieces(pieces)
     known = set(pieces)
     return [
         (left, right)
@@ -196,6 +199,10 @@ def _every_merge(pieces: Sequence[str]) -> list[tuple[str, str]]:
         for cut in range(len(piece) - 1, 0, -1)
         if (right := piece[cut:]) in known and (left := piece[:cut]) in known
     ]
+
+
+def _split(pattern: str) -> pre_tokenizers.PreTokenizer:
+    return pre_tokenizers.Split(Regex(linear(pattern)), "isolated")
 
 
 def _to_byte_level() -> pre_tokenizers.PreTokenizer:

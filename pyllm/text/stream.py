@@ -10,6 +10,9 @@ from pyllm.text.tokenizer import Tokenizer, check_text, starts_text
 # Decoded text never holds a surrogate, so those can stand for control tokens.
 _STAND_INS = range(0xD800, 0xE000)
 
+MOST_STOPS = 4096
+LONGEST_STOP = 10_000
+
 
 class Decoder:
     """Turns tokens into whole characters. Each of `controls` comes out as one character that no text holds."""
@@ -110,8 +113,12 @@ def _checked_stops(stop: Sequence[str]) -> list[str]:
     if not isinstance(stop, Sequence):
         raise ArgumentError(f"stop must be a string or a list of strings, not {type(stop).__name__}")
     stops = [stop] if isinstance(stop, str) else list(stop)
+    if len(stops) > MOST_STOPS:
+        raise ArgumentError(f"there are {len(stops):,} stop strings, and the limit is {MOST_STOPS:,}")
     for text in stops:
         check_text(text, "a stop string")
+        if len(text) > LONGEST_STOP:
+            raise ArgumentError(f"a stop string has {len(text):,} characters, and the limit is {LONGEST_STOP:,}")
         if not text:
             raise ArgumentError("a stop string cannot be empty")
     return stops

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from pyllm.errors import Error, ModelFileError
 
@@ -13,6 +15,10 @@ if TYPE_CHECKING:
     import tokenizers
 
     from pyllm.formats import Metadata
+
+MOST_TOKENS = 1 << 22
+LONGEST_TOKEN = 8192
+_MOST_SQUARED_LENGTHS = 1 << 30
 
 # Files often declare one end token and leave out the one that the chat template uses.
 END_OF_TURN = frozenset(
@@ -155,6 +161,17 @@ class Vocabulary:
                 token.special = True
             if token.special:
                 self.controls[text] = token_id
+
+
+def check_pieces(pieces: Collection[str]) -> None:
+    """Finding a token's merges is quadratic in its length, and `tokenizers` recurses on each of its characters."""
+    if len(pieces) > MOST_TOKENS:
+        raise ValueError(f"it has {len(pieces):,} tokens, and the limit is {MOST_TOKENS:,}")
+    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    if (longest := lengths.max(initial=0)) > LONGEST_TOKEN:
+        raise ValueError(f"it has a token of {longest:,} characters, and the limit is {LONGEST_TOKEN:,}")
+    if lengths @ lengths > _MOST_SQUARED_LENGTHS:
+        raise ValueError("it has more long tokens than the limit allows")
 
 
 @contextmanager

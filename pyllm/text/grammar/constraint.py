@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyllm.errors import ArgumentError, GrammarError
-from pyllm.text.grammar import lark
+from pyllm.text.grammar import budget, lark
 from pyllm.text.grammar.expressions import NOTHING, as_regex, literal
 from pyllm.text.grammar.gbnf import gbnf_to_lark, is_gbnf
 from pyllm.text.grammar.json_rules import json_grammar
@@ -32,6 +32,7 @@ class Constraint:
     _parse: Callable[[str], Any] | None = None
 
     @classmethod
+    @budget.timed()
     def of(
         cls,
         *,
@@ -60,10 +61,12 @@ class Constraint:
             return cls(lark.check_size(source, "choices"), _label("choices", texts))
         if grammar is not None:
             check_text(grammar, "grammar")
+            budget.expect("grammar", len(grammar), budget.TEXT_LENGTH)
             return cls(_lark_of(grammar.removeprefix("\ufeff")), _label("grammar", grammar))
         return None
 
     @classmethod
+    @budget.timed()
     def from_lark(cls, source: str) -> Constraint:
         """The constraint of a Lark grammar, which may name tokens as `<[id]>`."""
         check_text(source, "grammar")
@@ -111,10 +114,13 @@ def _regex_grammar(regex: str | re.Pattern[str]) -> str:
 def _checked_choices(choices: Iterable[str]) -> list[str]:
     if isinstance(choices, str | bytes | Mapping) or not isinstance(choices, Iterable):
         raise GrammarError(f"choices must be a list of strings, not {reprlib.repr(choices)}")
-    if not (texts := list(choices)):
-        raise GrammarError("choices is empty: there must be at least one")
-    for index, text in enumerate(texts):
+    texts, length = [], 0
+    for index, text in enumerate(choices):
         check_text(text, f"choices[{index}]")
+        budget.expect("choices", length := length + len(text) + 1, budget.TEXT_LENGTH)
+        texts.append(text)
+    if not texts:
+        raise GrammarError("choices is empty: there must be at least one")
     return texts
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from pyllm.text.grammar import characters
+from pyllm.text.grammar import budget, characters
 from pyllm.text.grammar.characters import Ranges
 
 MOST_REPEATS = 1_000_000
@@ -92,6 +92,7 @@ def repeat(part: Expression, least: int, most: int | None) -> Expression:
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
+    budget.tick()
     yield expression
     for part in expression.parts:
         yield from walk(part)
@@ -99,10 +100,34 @@ def walk(expression: Expression) -> Iterator[Expression]:
 
 def shortest(expression: Expression) -> int:
     """The length of its shortest text, taking a rule for one character. llguidance spells out all that is forced."""
+    budget.tick()
     lengths = list(map(shortest, expression.parts))
     if isinstance(expression, Repeat):
         return expression.least * lengths[0]
     return sum(lengths) if isinstance(expression, Series) else min(lengths, default=1)
+
+
+def match_ends(expression: Expression, text: str, starts: set[int]) -> set[int]:
+    """Where its matches from any of `starts` end. Python's `re` could backtrack for ever, and not be stopped."""
+    budget.tick()
+    match expression:
+        case Character(ranges):
+            codes = ((start, ord(text[start])) for start in starts if start < len(text))
+            return {start + 1 for start, code in codes if any(first <= code <= last for first, last in ranges)}
+        case Series(parts):
+            for part in parts:
+                starts = match_ends(part, text, starts)
+            return starts
+        case Repeat((part,), least, most):
+            # Past the text's length, more repeats can only match nothing.
+            for _ in range(min(least, len(text) + 1)):
+                starts = match_ends(part, text, starts)
+            ends, count = set(starts), least
+            while starts and count != most:
+                starts, count = match_ends(part, text, starts) - ends, count + 1
+                ends |= starts
+            return ends
+    return set().union(*(match_ends(part, text, starts) for part in expression.parts))
 
 
 def references(expression: Expression) -> list[str]:
@@ -111,6 +136,7 @@ def references(expression: Expression) -> list[str]:
 
 def rebuilt(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
     """The expression with each of its own parts changed."""
+    budget.tick()
     if not expression.parts:
         return expression
     parts = map(change, expression.parts)
@@ -147,7 +173,9 @@ def without_dead_ends(rules: Mapping[str, Expression]) -> dict[str, Expression]:
 
 def as_regex(expression: Expression, spell: Callable[[Ranges], str] = characters.as_regex) -> str:
     """An expression of characters only, in syntax that Python and Rust share."""
+    budget.tick()
     parts = [as_regex(part, spell) for part in expression.parts]
+    budget.expect("the constraint", sum(map(len, parts)), budget.LARK_LENGTH, "characters as Lark")
     match expression:
         case Character(ranges):
             return spell(ranges)
@@ -165,6 +193,7 @@ def as_lark(rules: Mapping[str, Expression], start: Expression) -> str:
     pending = [("start", start)]
 
     def written(expression: Expression, depth: int = 0) -> str:
+        budget.tick()
         if depth > _MOST_BRACKETS and expression.parts:
             pending.append((f"s{len(pending)}", expression))
             return pending[-1][0]

@@ -16,7 +16,7 @@ from typing import Any
 
 from pyllm import arguments
 from pyllm.errors import GrammarError
-from pyllm.text.grammar import characters, lark
+from pyllm.text.grammar import budget, characters, lark
 from pyllm.text.grammar.characters import Ranges
 from pyllm.text.grammar.expressions import (
     ANY_CHARACTER,
@@ -53,6 +53,7 @@ def json_expression(schema: Any, *, where: str, whitespace: int | None = None) -
     return f"%lark {{\n{json_grammar(schema, where, whitespace)}\n}}"
 
 
+@budget.timed()
 def json_grammar(schema: Any, where: str, whitespace: int | None) -> str:
     """The same as a whole grammar."""
     whitespace = DEFAULT_WHITESPACE if whitespace is None else whitespace

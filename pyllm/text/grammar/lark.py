@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, unquote
 
 from pyllm.errors import GrammarError, OutOfMemoryError
-from pyllm.text.grammar import characters
+from pyllm.text.grammar import budget, characters
 from pyllm.text.grammar.characters import Ranges
+from pyllm.text.grammar.lengths import check_lengths
 from pyllm.text.grammar.scanner import error_at
 from pyllm.text.tokenizer import Tokenizer
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 # What has no group is matched only to be passed over: strings, comments, regexes, and a negation within other text.
 _PIECES = re.compile(
     r"""
-    "(?:\\.|[^"\\\n])*+"i? | (?:\#|//)[^\n]* | /(?:\\.|[^/\\])++/[imslux]*
+    "(?:\\.|[^"\\\n])*+"?i? | (?:\#|//)[^\n]* | /(?:\\.|[^/\\])++/?[imslux]*
     | (?P<token><[^<>\s]+>) | (?P<option>\b(?:stop|temperature))\s*=
     | &\s*~ | (?P<negation>~(?!\s*\d))
     """,
@@ -84,6 +85,8 @@ def check_size(source: str, where: str) -> str:
 def complaint(source: str) -> str:
     from llguidance import LLMatcher
 
+    budget.expect("the constraint", len(source), budget.LARK_LENGTH, "characters as Lark")
+    check_lengths(source)
     failed, messages = _with_stack(source, lambda: LLMatcher.validate_grammar_with_warnings(source, limits=_limits()))
     return messages[0] if failed else ""
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pyllm.errors import GrammarError
-from pyllm.text.grammar import characters
+from pyllm.text.grammar import budget, characters
 from pyllm.text.grammar.characters import Ranges
 from pyllm.text.grammar.expressions import (
     ANY_TEXT,
@@ -100,6 +100,7 @@ def _resolved(node: Expression, at_end: bool, padding: Expression, anchored: Exp
 
 class _Reader(Scanner):
     def __init__(self, source: str, where: str, search: bool, widely: bool) -> None:
+        budget.expect(where, len(source), budget.REGEX_LENGTH)
         super().__init__(source)
         self._where, self._search, self._widely = where, search, widely
         self._line_ends = characters.of("\n\r\u2028\u2029" if search else "\n"), characters.of("\n")

@@ -3,6 +3,7 @@
 import re
 
 from pyllm.errors import GrammarError
+from pyllm.text.grammar import budget
 
 MOST_NESTING = 50
 
@@ -14,6 +15,7 @@ class Scanner:
 
     def take(self, pattern: str) -> re.Match[str] | None:
         """Move past the pattern, if it comes next."""
+        budget.tick()
         match = re.compile(pattern, re.DOTALL).match(self.source, self.position)
         if match:
             self.position = match.end()

@@ -13,7 +13,8 @@ from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 from pyllm.errors import ArgumentError, GrammarError
-from pyllm.text.grammar.expressions import MOST_REPEATS, Expression, as_regex
+from pyllm.text.grammar import budget
+from pyllm.text.grammar.expressions import MOST_REPEATS, Expression, match_ends
 from pyllm.text.grammar.formats import INTEGER_FORMATS, STRING_FORMATS, UNENFORCEABLE_FORMATS
 from pyllm.text.grammar.patterns import read_pattern, read_regex
 from pyllm.text.keywords import ANNOTATIONS, is_annotation
@@ -51,7 +52,7 @@ class Pattern:
     wide: Expression
 
     def matches(self, text: str, *, widely: bool) -> bool:
-        return re.fullmatch(as_regex(self.wide if widely else self.narrow), text) is not None
+        return len(text) in match_ends(self.wide if widely else self.narrow, text, {0})
 
 
 @dataclass(eq=False)
@@ -106,12 +107,14 @@ def read_schema(document: Any, where: str) -> Schema:
         except Exception as error:
             raise GrammarError(f"{where}: {document.__name__} has no JSON schema: {error}") from error
     elif isinstance(document, str):
+        budget.expect(where, len(document), budget.LARK_LENGTH)
         try:
             document = json.loads(document.removeprefix("\ufeff"))
         except ValueError as error:
             raise GrammarError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(document, Mapping | bool):
         raise GrammarError(f"{where} must be a dict, True, JSON text or a Pydantic class, not {reprlib.repr(document)}")
+    budget.expect_small_schema(document, where)
     return _Reader(_unwrapped(document), where).read()
 
 
@@ -156,6 +159,7 @@ class _Reader:
         return GrammarError(f"{self._place(path)}: {message}")
 
     def _at(self, path: _Path) -> Any:
+        budget.tick()
         value = self._document
         for step in path:
             value = value[int(step)] if isinstance(value, list | tuple) else value[step]
@@ -177,6 +181,7 @@ class _Reader:
 
     def _index(self, value: Any, path: _Path, base: str) -> None:
         """Note the addresses that `$id` and `$anchor` give to subschemas."""
+        budget.tick()
         if isinstance(value, list | tuple):
             for index, entry in enumerate(value):
                 self._index(entry, (*path, str(index)), base)

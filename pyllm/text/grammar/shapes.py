@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pyllm.errors import GrammarError
+from pyllm.text.grammar import budget
 from pyllm.text.grammar.schema import NUMBERS, TYPES, Pattern, Schema
 
 _MOST_SHAPES = 5000
@@ -84,6 +85,7 @@ class Shape:
 
     def member(self, name: str | None, *, possibly: Container[Pattern], surely: Container[Pattern]) -> list[Schema]:
         """What a property's value must satisfy, given the patterns that its name possibly has and surely has."""
+        budget.tick()
         found = []
         for part in self.parts:
             found += [schema for pattern, schema in part.pattern_properties if pattern in possibly]
@@ -130,6 +132,7 @@ def _expanded(schemas: Iterable[Schema], *, loosely: bool, start: Shape | None =
 
 
 def _with_schema(shape: Shape, schema: Schema, loosely: bool) -> list[Shape]:
+    budget.tick()
     if loosely and schema.overridden_by:
         return _with_schema(shape, schema.overridden_by, loosely)
     if schema in shape.parts:
@@ -159,6 +162,7 @@ def _bounded(schema: Schema, shapes: Iterable[Shape]) -> list[Shape]:
 
 def _excludes(written: Shape, valid: Shape, depth: int) -> bool:
     """Whether it is sure that no value written for one shape is valid for another."""
+    budget.tick()
     types = written.types & valid.valid_types
     if written.values is not None and valid.values is not None:
         return {_identity(value) for value in written.values}.isdisjoint(map(_identity, valid.values))

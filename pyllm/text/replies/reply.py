@@ -140,9 +140,9 @@ def _with_reasoning(turn: Turn, name: str, is_harmony: bool, chat: Chat, prompt:
 
 
 def _constraint_of(turn: Turn, tokenizer: Tokenizer) -> Constraint:
-    from pyllm.text.grammar import Constraint
+    from pyllm.text.grammar import Constraint, budget
 
     controls = tokenizer._vocabulary.controls
     rules = Rules({marker: controls[marker] for marker in turn.markers if marker in controls})
-    source = rules.source(turn.grammar(rules))
-    return Constraint.from_lark(source)
+    with budget.timed():
+        return Constraint.from_lark(rules.source(turn.grammar(rules)))

@@ -37,7 +37,8 @@ def check_call(meter: Meter, name: str, value: Any, arguments: tuple[Any, ...], 
         if name in _TAKE_PATHS and isinstance(argument, str):
             meter.expect_bytes(OBJECT_BYTES * (argument.count(".") + argument.count(",")))
     if name not in _LINEAR:
-        _CHECKS.get(name, _any)(meter, value, *arguments, **keywords)
+        check: Callable[..., None] = _CHECKS.get(name, _any)
+        check(meter, value, *arguments, **keywords)
 
 
 def _any(meter: Meter, value: Any, /, *arguments: Any, **keywords: Any) -> None:

@@ -35,7 +35,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         meter, kept, length = current(), [], 0
         for piece in pieces:
             kept.append(piece)
@@ -107,7 +107,7 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     return metered
 
 
-def _metered_test(name: str, test: Callable[..., Any]) -> Callable[..., Any]:
+def _metered_test(name: str, test: Any) -> Callable[..., Any]:
     @pass_context
     def metered(context: Context, value: Any, /, *arguments: Any, **keywords: Any) -> Any:
         current().tick()
