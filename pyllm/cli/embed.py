@@ -79,7 +79,7 @@ class Output:
         chosen = arguments.choice("--format", self.named_format or usual, _FORMATS)
         if self.as_json and chosen != "json":
             raise ArgumentError(f"--json contradicts --format {chosen}")
-        if self.path and (self.path.is_dir() or not self.path.parent.is_dir()):
+        if (target := self._target) and (target.is_dir() or not target.parent.is_dir()):
             raise ArgumentError(f"cannot write {str(self.path)!r}: it must be a file in a folder that exists")
         if chosen == "npy" and not self.path and sys.stdout.isatty():
             raise ArgumentError("npy is binary; send it to a file with -o")
@@ -87,8 +87,12 @@ class Output:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Callable[[bytes], object]]:
-        with self.path.open("wb") if self.path else contextlib.nullcontext(sys.stdout.buffer) as stream:
+        with self._target.open("wb") if self._target else contextlib.nullcontext(sys.stdout.buffer) as stream:
             yield stream.write
+
+    @property
+    def _target(self) -> Path | None:
+        return self.path and arguments.file_path("--output", self.path)
 
 
 @dataclass(frozen=True)

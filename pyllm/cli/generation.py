@@ -101,9 +101,14 @@ def _items(values: list[str] | None) -> list[str]:
     """Commas separate them, unless they are in the name of a file."""
     items = []
     for value in values or []:
-        is_whole = any(map(os.path.exists, (value, value.rpartition(":")[0])))
+        is_whole = any(map(_exists, (value, value.rpartition(":")[0])))
         items += [value] if is_whole else value.split(",")
     return items
+
+
+def _exists(text: str) -> bool:
+    """Unlike those of Path, these do not raise for text that cannot be a file's name."""
+    return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
 
 
 class TemplateOptions(TypedDict):
@@ -135,8 +140,7 @@ class Template:
 
     def read(self) -> TemplateOptions:
         source = self.chat_template
-        # Unlike Path.exists, this does not raise for source that is too long to be a file's name.
-        if source and (os.path.exists(source) or source.endswith((".jinja", ".j2"))):  # noqa: PTH110
+        if source and (_exists(source) or source.endswith((".jinja", ".j2"))):
             # Jinja drops a final newline, as reading does. Only one of them may go.
             source = read_file(Path(source)) + "\n"
         variables = {key: _value(text) for key, text in pairs("--template-arg", self.template_arg).items()}

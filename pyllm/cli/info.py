@@ -13,7 +13,7 @@ from pyllm import formats
 from pyllm._runtime import Cache
 from pyllm.cli.devices import Devices
 from pyllm.cli.options import AsJson, Memory, Source
-from pyllm.cli.terminal import write, write_facts, write_json, write_table
+from pyllm.cli.terminal import printable, write, write_facts, write_json, write_table
 from pyllm.engine.devices import DeviceRequest, size
 from pyllm.engine.fitting import fit
 from pyllm.engine.gpus import find_gpus
@@ -27,6 +27,7 @@ from pyllm.formats.safetensors import INDEX_NAME, is_parallel, read_safetensors,
 
 # The tokens in a page of the cache, which are fewer than in the sliding windows in use.
 _PAGE = 64
+_LONGEST_VALUE = 2000
 
 
 def info(source: Source, memory: Memory, devices: Devices, as_json: AsJson = False) -> None:
@@ -132,6 +133,10 @@ def _plain(value: Any) -> Any:
     return [_plain(entry) for entry in (value.tolist() if isinstance(value, np.ndarray) else value)]
 
 
+def _clipped(text: str) -> str:
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}... (--json shows it all)"
+
+
 def _show(report: Mapping[str, Any], placement: Placement | None) -> None:
     facts = {name: report[name] for name in ("name", "architecture", "path")}
     facts["file"] = f"{size(report['file_bytes'])}, {report['format']}"
@@ -144,10 +149,10 @@ def _show(report: Mapping[str, Any], placement: Placement | None) -> None:
         facts["cache"] = f"{size(cache['bytes_per_token'])} per token, {full}, in {cache['type']}"
     write_facts(facts | {"cannot run": report["problem"]})
     if placement:
-        write(f"\n{placement}\n")
+        write(printable(f"\n{placement}\n"))
     if report["hyperparameters"]:
         write("\n")
-        write_facts(report["hyperparameters"])
+        write_facts({key: _clipped(str(value)) for key, value in report["hyperparameters"].items()})
     if report["tensor_types"]:
         write("\n")
         rows = [

@@ -5,6 +5,7 @@ import select
 import sys
 from pathlib import Path
 
+from pyllm.arguments import file_path
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError
 
@@ -33,7 +34,7 @@ def read_piped() -> str:
 
 def read_file(path: Path) -> str:
     try:
-        return _decode(path.read_bytes(), repr(str(path)))
+        return _decode(file_path("a file option", path).read_bytes(), repr(str(path)))
     except OSError as error:
         raise ArgumentError(f"cannot read {str(path)!r}: {error.strerror}") from None
 
@@ -47,4 +48,6 @@ def _decode(data: bytes, origin: str) -> str:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise ArgumentError(f"{origin} is not valid {encoding.upper()} text, at byte {error.start}") from None
+    if "\n" not in text:  # Otherwise a lone CR is part of the text.
+        text = text.replace("\r", "\n")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")

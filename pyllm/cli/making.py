@@ -118,6 +118,7 @@ def convert(
 
 def _output_path(model: str, given: str | None, mix: str | None, *, may_exist: bool) -> str:
     """In a folder, by default the current one, the file is named after the model and the mix."""
+    given = given and os.path.expanduser(given)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if given is not None and not os.path.isdir(given):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return given
     source = Path(os.path.abspath(model))  # noqa: PTH100 (the name of a link is the one that the user knows)

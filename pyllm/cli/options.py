@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import pyllm
+from pyllm.arguments import file_path
 from pyllm.cli.devices import Devices
 from pyllm.cli.terminal import progress_bar
 from pyllm.engine.options import ContextOptions
@@ -47,7 +48,7 @@ class Source:
 
     def import_plugins(self) -> None:
         for path in self.plugin or []:
-            _import_file(path.expanduser().resolve())
+            _import_file(file_path("--plugin", path).resolve())
 
     @property
     def name(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pyllm import Model, formats
 from pyllm._graph import instruction_sets
-from pyllm.arguments import token_ids
+from pyllm.arguments import file_path, token_ids
 from pyllm.cli.devices import Devices
 from pyllm.cli.generation import Adapters
 from pyllm.cli.options import Loading, Source
@@ -66,7 +66,7 @@ def is_keyword(other: str) -> bool:
 
 def open_first(stack: contextlib.ExitStack, source: Source, loading: Loading) -> Side:
     if source.name.endswith(".npz"):
-        return Recording.load(Path(source.name).expanduser())
+        return Recording.load(file_path("a trace", source.name))
     return stack.enter_context(loading.load(source))
 
 

@@ -8,11 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pyllm import progress
+from pyllm.arguments import file_path
 from pyllm.errors import ArgumentError
 from pyllm.formats.files import quoted, replacing
 
 # C0 and C1 controls other than tab and newline, and the surrogates that stand for bytes that are not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# In a name or a message, these could forge another line, or turn the rest of this one round.
+_UNSAFE_IN_LINE = re.compile(rf"{_UNSAFE.pattern}|[\n\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
@@ -20,9 +23,13 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def _as_line(text: str) -> str:
+    return _UNSAFE_IN_LINE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def note(message: str) -> None:
     """Writes one line to stderr."""
-    print(printable(message).replace("\n", " "), file=sys.stderr, flush=True)
+    print(_as_line(message.replace("\n", " ")), file=sys.stderr, flush=True)
 
 
 def aside(text: str) -> None:
@@ -43,7 +50,7 @@ def write(text: str) -> None:
 
 def save(path: Path, text: str) -> None:
     try:
-        with replacing(path.expanduser()) as file:
+        with replacing(file_path("the output", path)) as file:
             file.write(text.encode())
     except OSError as error:
         raise ArgumentError(f"cannot write {quoted(path)}: {error.strerror}") from None
@@ -65,7 +72,7 @@ def write_table(rows: Sequence[Sequence[str]], header: Sequence[str] = (), words
     columns = columns or [Column(style="bold", overflow="fold"), Column(overflow="fold")]
     table = Table(*columns, box=None, show_header=bool(header), pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(Text(_as_line(cell)) for cell in row))
     # Lines stay whole for grep, unless a person is reading.
     console = Console(width=None if sys.stdout.isatty() else 1 << 16)
     with console.capture() as capture:

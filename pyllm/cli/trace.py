@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from pyllm.arguments import file_path
 from pyllm.cli.generation import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.probe import FOUND, Probe
@@ -45,7 +46,7 @@ def trace(
             return
         recording = record(model, tokens, [*(names or []), *EVERY_OP * every_op] or ["*"], lora=lora)
     if output:
-        recording.save(output.expanduser())
+        recording.save(file_path("--output", output))
         note(f"saved {len(recording.values)} tensors for {len(tokens)} tokens to {output}")
         return
     found = [(name, recording.origins[name], Summary.of(values)) for name, values in recording.values.items()]
