@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from pyllm.cluster.embedding import Embedding
 from pyllm.cluster.generation import Generation
+from pyllm.cluster.nodes import live_nodes
 from pyllm.cluster.tasks import Row, Task, fields_in
-from pyllm.cluster.workers import Size, Workers, as_workers, live_nodes
+from pyllm.cluster.workers import Size, Workers, as_workers
 from pyllm.errors import ArgumentError, Error
 from pyllm.formats.files import StrPath
 
@@ -103,6 +104,7 @@ def _extended(dataset: Dataset, workers: Workers, task: Task) -> Dataset:
     # Reading, splitting and writing are tasks, which would wait for ever if the workers held every CPU.
     size = workers._size(live_nodes(), spare_cpus=1)
     blocks = dataset.repartition(target_num_rows_per_block=task.batch_rows)
+    blocks.context.raise_original_map_exception = True  # So that a caller can catch pyllm's errors by their types.
     return mapped(blocks, Worker, workers, size, task, task.batch_rows)
 
 

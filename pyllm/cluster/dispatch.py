@@ -6,7 +6,9 @@ import math
 import os
 import pickle
 import secrets
+import sys
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,16 +16,14 @@ from pyllm._graph import default_threads
 from pyllm.cluster.datasets import Worker, mapped
 from pyllm.cluster.isolation import isolated
 from pyllm.cluster.local import start
+from pyllm.cluster.nodes import free_nodes, live_nodes
 from pyllm.cluster.reading import LINES, objects_in
 from pyllm.cluster.spool import Spool
 from pyllm.cluster.tasks import Row, Task, fields_in
-from pyllm.cluster.workers import Size, WorkerError, Workers, live_nodes
+from pyllm.cluster.workers import Size, WorkerError, Workers
 from pyllm.errors import Error
 
 _NUMBER, _FAILURE = "pyllm.number", "pyllm.failure"
-
-# For a process that pyllm connects to Ray. The user's own variables go first.
-_QUIET = {"RAY_BACKEND_LOG_LEVEL": "fatal", "RAY_DATA_LOG_LEVEL": "CRITICAL", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def results_of(spool: Spool, workers: Workers, task: Task, address: str | None) -> Generator[pa.Table]:
@@ -34,7 +34,7 @@ def results_of(spool: Spool, workers: Workers, task: Task, address: str | None) 
         return
     wanted = address or os.environ.get("RAY_ADDRESS") or "local"
     if ray.is_initialized() and not address:
-        yield from _computed(spool, workers, workers._size(live_nodes()), task)
+        yield from _computed(spool, workers, workers._size(free_nodes()), task)
     elif wanted != "local":
         yield from isolated(functools.partial(_computed_at, wanted, spool, workers, task), needs_network=True)
     else:
@@ -45,26 +45,36 @@ def results_of(spool: Spool, workers: Workers, task: Task, address: str | None) 
 def _computed_at(address: str, spool: Spool, workers: Workers, task: Task) -> Iterator[pa.Table]:
     import ray
 
-    os.environ.update(_QUIET | os.environ | {"RAY_ADDRESS": address})
+    _quieten()
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise WorkerError(f"cannot connect to Ray at {address!r}: {error}") from None
-    yield from _computed(spool, workers, workers._size(live_nodes()), task)
+    yield from _computed(spool, workers, workers._size(free_nodes()), task)
 
 
 def _computed_here(spool: Spool, workers: Workers, task: Task) -> Iterator[pa.Table]:
-    # Without a token, Ray would make one and leave it in the home folder.
-    os.environ.update(_QUIET | os.environ | {"RAY_AUTH_TOKEN": secrets.token_hex()})
+    _quieten()
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # Otherwise Ray makes one, and leaves it in the home folder.
     start(max(default_threads(), (workers.count or 1) * (workers.cpus or 1)))
     yield from _computed(spool, workers, workers._size(live_nodes(), may_grow=False), task)
+
+
+def _quieten() -> None:
+    """For a process that only runs a job. What workers print is still shown, and Ray's log files have the rest."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_DATA_LOG_LEVEL", "CRITICAL")
+    # Ray's native code reports an error at the start of every job, about a risk that Ray Data sees to.
+    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _computed(spool: Spool, workers: Workers, size: Size, task: Task) -> Iterator[pa.Table]:
     import ray
 
     rows = min(task.batch_rows, math.ceil(spool.rows / size.workers))  # A small job keeps every worker busy too.
-    dataset = ray.data.from_arrow_refs([ray.put(batch) for batch in _requests(spool, task, rows)])
+    batches: list[Any] = [ray.put(batch) for batch in _requests(spool, task, rows)]
+    dataset = ray.data.from_arrow_refs(batches)
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
     dataset.context.execution_no_progress_timeout_s = -1  # A large model's batch can take more than Ray's half hour.

@@ -68,12 +68,12 @@ class Generation(Task):
             raise ArgumentError(_no_such_option(name))
 
     def _try_options(self, model: Model) -> None:
-        options = self._options | {"seed": 0, "lora": self._adapters}
+        options: dict[str, Any] = self._options | {"seed": 0, "lora": self._adapters}
         of_chat = among(ReplyOptions, options)
         # A stream is checked at once, and computes nothing until it is read.
         model.generate([0], stream=True, **{name: options[name] for name in options.keys() - of_chat.keys()})
         if self._chats:
-            template = {name: of_chat.get(name) for name in ("chat_template", "template_args")}
+            template: dict[str, Any] = {name: of_chat.get(name) for name in ("chat_template", "template_args")}
             model.chat([{"role": "user", "content": "Hi"}], stream=True, max_tokens=0, **template)
 
     def _compute(self, model: Model, rows: Sequence[Row]) -> list[Result]:
@@ -157,13 +157,14 @@ def _are_ids(value: object) -> bool:
 
 
 def _columns(completion: Completion) -> dict[str, Any]:
-    logprobs = completion.logprobs and [
-        {"token": each.token, "logprob": each.logprob, "top": list(each.top.items())} for each in completion.logprobs
+    logprobs = [
+        {"token": each.token, "logprob": each.logprob, "top": list(each.top.items())}
+        for each in completion.logprobs or ()
     ]
     return {
         "generated_text": completion.text,
         "generated_tokens": completion.tokens,
-        "generated_logprobs": logprobs,
+        "generated_logprobs": None if completion.logprobs is None else logprobs,
         "reasoning": completion.reasoning,
         # Their ids are random, so a retry would change them.
         "tool_calls": [call.to_dict()["function"] for call in completion.tool_calls],

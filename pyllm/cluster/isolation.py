@@ -29,7 +29,8 @@ def isolated(produce: Callable[[], Iterable[_Item]], *, needs_network: bool = Fa
     """What `produce` yields or raises. Its process ends when this generator is closed, or this process ends."""
     from ray import cloudpickle
 
-    work, namespace = cloudpickle.dumps(produce), () if needs_network else namespace_command()
+    work = cloudpickle.dumps(produce)  # type: ignore[no-untyped-call]
+    namespace = () if needs_network else namespace_command()
     ours, theirs = Pipe()
     code = f"from {__name__} import _work; _work({theirs.fileno()}, {bool(namespace)})"
     with theirs:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from pyllm.cluster.workers import Workers, as_workers, live_nodes, portable
+from pyllm.cluster.nodes import live_nodes
+from pyllm.cluster.workers import Workers, as_workers, portable
 from pyllm.errors import ArgumentError, StateError
 from pyllm.formats.files import StrPath
 
@@ -25,7 +26,6 @@ def application(workers: Workers | StrPath, settings: Settings | None = None, **
     `settings` hold for each replica. `options` are those of `ray.serve.deployment`, such as `autoscaling_config`.
     """
     import ray
-    from ray import serve
 
     from pyllm.server import Settings
 
@@ -39,7 +39,7 @@ def application(workers: Workers | StrPath, settings: Settings | None = None, **
         raise StateError("connect to Ray first, or give the workers both count and cpus")
     size = workers._size(live_nodes() if ray.is_initialized() else [])
     adapters = {name: portable("an adapter", source) for name, source in settings.adapters.items()}
-    usual = {
+    usual: dict[str, Any] = {
         "name": "pyllm",
         # Serve's default of 5 would leave a model's steps nearly empty.
         "max_ongoing_requests": settings.max_requests + _SPARE_REQUESTS,
@@ -48,8 +48,11 @@ def application(workers: Workers | StrPath, settings: Settings | None = None, **
     }
     if "autoscaling_config" not in options:
         usual["num_replicas"] = size.workers
+    from ray import serve
+
     deployment = serve.deployment(serve.ingress()(_Replica), **(usual | options))
-    return deployment.bind(workers, size.cpus, dataclasses.replace(settings, adapters=adapters))
+    bound: Application = deployment.bind(workers, size.cpus, dataclasses.replace(settings, adapters=adapters))
+    return bound
 
 
 class _Replica:

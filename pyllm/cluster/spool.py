@@ -48,7 +48,7 @@ class Spool:
         if not self.has_lines:
             return self._schema
         types = dict.fromkeys(self.names, pa.null())
-        mixed = set()
+        mixed: set[str] = set()
         # The first pass widens the types, and the second makes sure that early values fit what they have become.
         for _ in range(2):
             for objects in map(objects_in, self):

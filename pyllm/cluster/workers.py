@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import pyllm
 from pyllm import arguments, formats
 from pyllm._graph import memory_bytes
+from pyllm.cluster.nodes import Node, cpus_of_this_node
 from pyllm.engine.devices import DeviceRequest
 from pyllm.engine.options import ContextSettings, given
 from pyllm.errors import ArgumentError, Error
@@ -26,11 +27,6 @@ _PLACING = ("device", "n_gpu_layers", "tensor_split", "tensor_devices")
 
 class WorkerError(Error):
     """A process of a job died more often than `retries` allows, or Ray itself failed."""
-
-
-class Node(NamedTuple):
-    cpus: float
-    gpus: float
 
 
 class Size(NamedTuple):
@@ -99,7 +95,7 @@ class Workers:
             return Size(count, cpus)
         raise ArgumentError(
             f"Ray has room for {room(self.cpus or 1)} workers with cpus={self.cpus or 1} and gpus={self.gpus:g}, "
-            f"not {count}" + ("; give both count and cpus to wait for more nodes" if may_grow else "")
+            f"not {count}" + ("; give both count and cpus to wait for room" if may_grow else "")
         )
 
     def _room_on_gpus(self, node: Node) -> float:
@@ -114,19 +110,12 @@ class Workers:
         options = dict(self._options)
         if not self.gpus and "cache_bytes" not in options:
             # Each model would otherwise count on most of the node's memory.
-            options["cache_bytes"] = int(memory_bytes() * 3 / 4 * cpus / _cpus_of_this_node())
+            options["cache_bytes"] = int(memory_bytes() * 3 / 4 * cpus / cpus_of_this_node())
         return pyllm.load(self.source, threads=cpus, **options)
 
 
 def as_workers(given: Workers | StrPath) -> Workers:
     return given if isinstance(given, Workers) else Workers(given)
-
-
-def live_nodes() -> list[Node]:
-    import ray
-
-    resources = (node["Resources"] for node in ray.nodes() if node["Alive"])
-    return [Node(each.get("CPU", 0), each.get("GPU", 0)) for each in resources]
 
 
 def portable(name: str, source: object) -> StrPath:
@@ -141,13 +130,6 @@ def lora_scales(lora: LoraSources) -> dict[StrPath, float]:
         return {portable("lora", source): scale for source, scale in lora.items()}
     sources = [] if lora is None else lora if isinstance(lora, list | tuple) else [lora]
     return {portable("lora", source): 1.0 for source in sources}
-
-
-def _cpus_of_this_node() -> float:
-    import ray
-
-    here = ray.get_runtime_context().get_node_id()
-    return float(next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here))
 
 
 def _checked(options: Mapping[str, Any], gpus: float) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def without_ray(cluster, monkeypatch):
             yield from map(dispatch._checked, map(worker, dispatch._requests(spool, task, task.batch_rows)))
 
     monkeypatch.setattr(jobs, "results_of", results_of)
-    monkeypatch.setattr(workers, "_cpus_of_this_node", lambda: 1)
+    monkeypatch.setattr(workers, "cpus_of_this_node", lambda: 1)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def job(cluster, without_ray, path, tmp_path):
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def on_ray(cluster):
     """Calls a function in the one process that is connected to the tests' Ray, which has 4 CPUs and an emulated GPU.
 
@@ -74,7 +74,7 @@ def on_ray(cluster):
     from pyllm.cluster.isolation import isolated
 
     def host(address):
-        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
+        os.environ.update(RAY_AUTH_TOKEN=secrets.token_hex(), no_proxy="*")
         cluster.start(cpus=4, gpus=1)
         with Listener(address) as listener, contextlib.suppress(EOFError):
             yield

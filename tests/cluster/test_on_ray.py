@@ -122,12 +122,18 @@ def test_a_model_that_cannot_load_is_tried_once(cluster, on_ray, tmp_path):
             file.write("x")
 
     def run():
-        workers = cluster.Workers(broken, count=1, setup=count)
+        import ray
+
+        workers = cluster.Workers(broken, setup=count)
+        with pytest.raises(ModelFileError, match="is a web page") as held:
+            cluster.generate(ray.data.from_items([{"prompt": "a"}]), workers).take_all()
+        # The failed dataset's worker may still have its CPUs, and this job must not wait for those.
         with pytest.raises(ModelFileError, match=r"^'\S+broken.gguf' is a web page"):
             cluster.generate_file(source, tmp_path / "out.jsonl", workers, batch_rows=1)
+        del held
 
     on_ray(run)
-    assert tries.read_text() == "x"
+    assert tries.read_text() == "xx"
     assert not (tmp_path / "out.jsonl").exists()
 
 
@@ -178,9 +184,7 @@ def test_replicas_stream_and_stop_for_a_client_that_leaves(cluster, on_ray, tmp_
 
             create_app = pyllm.server.create_app
 
-            def signed(*arguments):
-                app = create_app(*arguments)
-
+            def signing(app):
                 async def call(scope, receive, send):
                     async def sign(message):
                         if "headers" in message:
@@ -190,6 +194,11 @@ def test_replicas_stream_and_stop_for_a_client_that_leaves(cluster, on_ray, tmp_
                     await app(scope, receive, sign)
 
                 return call
+
+            def signed(*arguments):
+                app = create_app(*arguments)
+                app.add_middleware(signing)
+                return app
 
             pyllm.server.create_app = signed
 

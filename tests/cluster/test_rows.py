@@ -71,6 +71,21 @@ def test_seeds_depend_only_on_the_job_and_the_rows_place(job):
     assert len({*first, *answers(seed=2), *answers(), *answers()}) == 24
 
 
+def test_a_datasets_seeds_depend_only_on_the_job_and_the_rows_values(cluster, without_ray, path):
+    import pyarrow as pa
+
+    task = cluster.generation.Generation(max_tokens=1)
+    rows = [{"prompt": "a", "meta": {"id": 1}}, {"prompt": "a", "meta": {"id": 2, "note": "x"}}]
+
+    def seeds(batch):
+        worker = cluster.datasets.Worker(cluster.Workers(path), 1, task)
+        return worker(pa.Table.from_pylist(batch))["sampling_seed"].to_pylist()
+
+    first, second = seeds(rows)
+    assert first != second
+    assert (seeds(rows[:1]), seeds(rows[::-1])) == ([first], [second, first])
+
+
 def test_logprobs_and_tool_calls(job, model):
     tool = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}}
     tool["parameters"]["additionalProperties"] = False

@@ -7,7 +7,7 @@ from pyllm.errors import ArgumentError
 
 
 def size_of(cluster, nodes, spare_cpus=0, **options):
-    nodes = [cluster.workers.Node(*node) for node in nodes]
+    nodes = [cluster.nodes.Node(*node) for node in nodes]
     return tuple(cluster.Workers("model.gguf", **options)._size(nodes, spare_cpus=spare_cpus))
 
 
@@ -52,6 +52,12 @@ def test_workers_that_cannot_fit_are_not_waited_for(cluster, options):
 def test_bad_options(cluster, options, message):
     with pytest.raises(ArgumentError, match=message):
         cluster.Workers("model.gguf", **options)
+
+
+@pytest.mark.parametrize("options", [{"num_replicas": 2}, {"ray_actor_options": {"num_cpus": 2}}])
+def test_a_deployment_cannot_contradict_its_workers(cluster, options):
+    with pytest.raises(ArgumentError, match="the workers decide"):
+        cluster.application("model.gguf", **options)
 
 
 def test_a_loaded_model_cannot_travel(cluster, model):
