@@ -12,6 +12,8 @@ enum {
     TASK_PRODUCTS = 1 << 15,
     /* For one token: about what memory delivers in the time of a few misses. */
     PREFETCH_BYTES = 2 << 10,
+    /* Large blocks are read in bursts, and measure fastest with this. Small ones lose a tenth by it. */
+    LARGE_PREFETCH_BYTES = 8 << 10,
     FEW_TOKENS = 4,
 };
 
@@ -92,7 +94,8 @@ static void choose_pieces(struct work *work, const pyllm_weight *weight, int64_t
     /* Most large blocks have their scales at the end, so their reads run a whole block ahead. */
     bool jumps = has_large_blocks(type) && !has_codebook(type) && type != PYLLM_Q4_K && type != PYLLM_Q5_K &&
                  type != PYLLM_IQ4_XS;
-    work->prefetch_bytes = PREFETCH_BYTES + jumps * panel_bytes(type, LARGEST_BLOCK, PANEL_HEIGHT);
+    work->prefetch_bytes = (has_large_blocks(type) ? LARGE_PREFETCH_BYTES : PREFETCH_BYTES) +
+                           jumps * panel_bytes(type, LARGEST_BLOCK, PANEL_HEIGHT);
 }
 
 static int64_t prepare(const struct kernel *kernel, struct step *step, UNUSED int threads) {

@@ -19,6 +19,7 @@ enum {
     TILE_TOKENS = VECTOR_REGISTERS == 32 ? 6 : 4,
     RUN = 32, /* the columns in one turn of the inner loop */
     MOST_GROUPS = 16,
+    NEAR_BYTES = 2 << 10, /* how far ahead large blocks move on from level 2 to level 1 */
 };
 
 /* What the products need of a block. Unpacked, it is these fields in this order, each as PANEL_VECTORS vectors. */
@@ -275,6 +276,8 @@ INLINE void multiply_piece(struct block block, int tokens, const struct piece *p
                     __asm__ volatile(""
                                      : "+r"(block.data)); /* words that runs share are cheaper to load than to spill */
                     prefetch_lines(upcoming + run * packed_bytes / runs, packed_bytes / runs);
+                    prefetch_near((const char *)block.data + NEAR_BYTES + run * packed_bytes / runs,
+                                  packed_bytes / runs);
                     multiply_run(block, run, tokens, x, offset, totals);
                 }
             }

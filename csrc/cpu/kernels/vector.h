@@ -49,6 +49,13 @@ INLINE void prefetch_lines(const char *start, int bytes) {
         __builtin_prefetch(start + offset, 0, 2);
 }
 
+/* Into level 1, for lines that are in level 2 by now. */
+INLINE void prefetch_near(const char *start, int bytes) {
+    UNROLLED
+    for (int offset = 0; offset < bytes; offset += CACHE_LINE)
+        __builtin_prefetch(start + offset, 0, 3);
+}
+
 INLINE reals to_reals(integers values) { return __builtin_convertvector(values, reals); }
 
 INLINE integers lane_numbers(void) {
