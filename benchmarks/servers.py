@@ -110,8 +110,8 @@ def main() -> None:
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("--users", type=int, default=8)
     parser.add_argument("--chats", type=int, default=2, help="for each user")
-    parser.add_argument("--words", type=int, default=40, help="in a passage, give or take half")
-    parser.add_argument("--tokens", type=int, default=64, help="in a reply, give or take half")
+    parser.add_argument("--words", type=int, default=30, help="in a passage, give or take half")
+    parser.add_argument("--tokens", type=int, default=48, help="in a reply, give or take half")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
