@@ -62,7 +62,8 @@ class TensorFile:
             # NumPy's limit applies to the other dimensions of an empty tensor too.
             if shape[-1] % element.block_size or math.prod(filter(None, shape)) >= 2**59:
                 raise self.error(f"tensor {name!r} has the shape {shape}, which {element} cannot have")
-            start, size = data_start + offset, math.prod(shape[:-1]) * element.row_bytes(shape[-1])
+            size = math.prod(shape[:-1]) * element.row_bytes(shape[-1])
+            start = data_start + offset if size else 0  # Nothing checks the offset of an empty tensor.
             # Nothing obliges a safetensors file to align its elements, and the core needs them aligned.
             mapped = self._mapped and size > 0 and start % math.gcd(element.block_bytes, 8) == 0
             load, release = partial(self._read, start, size, mapped), partial(self._release, start, size)

@@ -10,7 +10,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from pyllm.errors import ModelFileError, StateFileError
-from pyllm.formats import open_folder
+from pyllm.formats import open_folder, open_gguf
+from pyllm.formats.safetensors import read_safetensors
 from pyllm.models.llama import LLAMA
 from pyllm.text import Tokenizer
 from tests.support.models import write_gguf
@@ -80,6 +81,14 @@ def test_safetensors(capped, tmp_path, cause):
     path = sparse(tmp_path / "model.safetensors", SAFETENSORS[cause]())
     with pytest.raises(ModelFileError, match=cause):
         capped("pyllm.formats.safetensors.read_safetensors([path])", path=path)
+
+
+def test_an_empty_tensor_may_claim_any_offset(tmp_path):
+    (tmp_path / "g").write_bytes(header(1, 0) + named(b"t", "IQIQ", 1, 0, 0, 2**64 - 32))
+    entry = {"dtype": "F32", "shape": [0], "data_offsets": [2**63 - 1] * 2}
+    (tmp_path / "s").write_bytes(safetensors(json.dumps({"t": entry}).encode()))
+    for tensors in open_gguf(tmp_path / "g").tensors, read_safetensors([tmp_path / "s"]):
+        assert tensors["t"].read().size == 0
 
 
 @pytest.mark.parametrize(
