@@ -233,13 +233,16 @@ void bind_dimension(py::module_ &module) {
 }
 
 void bind_tensor(py::module_ &module) {
-    py::class_<Tensor> tensor(module, "Tensor");
+    py::class_<Tensor> tensor(module, "Tensor", "A value in a graph, with a shape but no data.");
     tensor.attr("__array_ufunc__") = py::none(); // so that `array * tensor` comes here
-    tensor.def_readonly("graph", &Tensor::graph)
-        .def_property_readonly("shape", shape_of)
-        .def_property_readonly("dtype",
-                               [](const Tensor &x) { return x.layout().type == PYLLM_I32 ? "int32" : "float32"; })
-        .def_property_readonly("device", [](const Tensor &x) { return pyllm_tensor_device(x.pointer); })
+    tensor.def_readonly("graph", &Tensor::graph, "The graph that it belongs to.")
+        .def_property_readonly("shape", shape_of, "Its sizes, of which the first may be symbolic.")
+        .def_property_readonly(
+            "dtype", [](const Tensor &x) { return x.layout().type == PYLLM_I32 ? "int32" : "float32"; },
+            "Either float32 or int32.")
+        .def_property_readonly(
+            "device", [](const Tensor &x) { return pyllm_tensor_device(x.pointer); },
+            "Where it is computed, as `pyllm_tensor_device` numbers the devices.")
         .def_property_readonly("_name", [](const Tensor &x) { return pyllm_tensor_name(x.pointer); })
         .def_property_readonly("_op", [](const Tensor &x) { return pyllm_op_name(pyllm_tensor_op(x.pointer)); })
         .def_property_readonly("_operands", operands_of)

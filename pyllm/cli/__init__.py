@@ -27,6 +27,10 @@ _COMMANDS += [convert, quantize, imatrix, perplexity, trace, diff, profile, doct
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command line, by default that of the process, and exits."""
+    application()(arguments, prog_name="pyllm")
+
+
+def application() -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -37,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app.callback()(_common)
     for command in _COMMANDS:
         app.command()(reported()(flattened(command)))
-    app(arguments, prog_name="pyllm")
+    return app
 
 
 def _show_version(wanted: bool) -> None:

@@ -56,6 +56,7 @@ class Written:
 
     @property
     def bits_per_weight(self) -> float:
+        """The average over all tensors, scales included."""
         return 8 * sum(each.nbytes for each in self.tensors) / sum(math.prod(each.shape) for each in self.tensors)
 
 

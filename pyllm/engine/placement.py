@@ -53,6 +53,7 @@ class Placement:
 
     @property
     def gpus(self) -> tuple[DeviceUse, ...]:
+        """The devices other than the CPU."""
         return tuple(use for use in self.devices if use.device != "cpu")
 
     def __str__(self) -> str:

@@ -43,6 +43,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """Those of the prompt and of the completion."""
         return self.prompt_tokens + self.completion_tokens
 
 
@@ -98,8 +99,10 @@ class Chunk:
 
     @property
     def finish_reason(self) -> FinishReason | None:
+        """The completion's, in its last chunk."""
         return self.completion.finish_reason if self.completion else None
 
     @property
     def usage(self) -> Usage | None:
+        """The completion's, in its last chunk."""
         return self.completion.usage if self.completion else None

@@ -54,14 +54,17 @@ class Config:
 
     @cached_property
     def feed_forward_widths(self) -> PerLayer:
+        """The width inside each layer's MLP."""
         return PerLayer(self.keys, "feed_forward_length", self.stored_layers)
 
     @cached_property
     def heads(self) -> PerLayer:
+        """Each layer's number of query heads."""
         return PerLayer(self.keys, "attention.head_count", self.stored_layers)
 
     @cached_property
     def kv_heads(self) -> PerLayer:
+        """Each layer's number of key and value heads, which its query heads share."""
         kv_heads = PerLayer(self.keys, "attention.head_count_kv", self.stored_layers, self.heads.values)
         if any(shared and heads % shared for heads, shared in zip(self.heads.values, kv_heads.values, strict=True)):
             raise self.keys.invalid("attention.head_count_kv", f"a divisor of the {self.heads.first} heads")
@@ -69,14 +72,17 @@ class Config:
 
     @cached_property
     def key_size(self) -> int:
+        """The size of a query or key head."""
         return self.head_size("attention.key_length")
 
     @cached_property
     def value_size(self) -> int:
+        """The size of a value head."""
         return self.head_size("attention.value_length")
 
     @cached_property
     def experts(self) -> int:
+        """The number of routed experts in a layer, or 0."""
         return self.count("expert_count", 0, least=0)
 
     @property

@@ -80,6 +80,7 @@ class Decoder(Architecture):
             (weights / f"blk.{layer}").ignore()
 
     def make_block(self, weights: Weights, layer: int) -> AnyBlock:
+        """One layer: a mixer and then a feed-forward part, each with a norm before it and a residual."""
         return Block(
             weights,
             Residual(self.make_norm(weights / "attn_norm"), self.make_mixer(weights, layer)),
@@ -87,6 +88,7 @@ class Decoder(Architecture):
         )
 
     def make_norm(self, weights: Weights) -> Layer:
+        """Each norm of the residual stream. By default an RMS norm."""
         return RMSNorm(weights, self.config.width, self.config.rms_epsilon)
 
     def make_mixer(self, weights: Weights, layer: int) -> Layer:
@@ -94,11 +96,13 @@ class Decoder(Architecture):
         raise NotImplementedError
 
     def make_feed_forward(self, weights: Weights, layer: int) -> Layer:
+        """Experts if the layer has them, and else an MLP."""
         if self.has_experts(layer):
             return Experts(self.config, weights)
         return MLP(self.config, weights, self.config.feed_forward_widths[layer])
 
     def has_experts(self, layer: int) -> bool:
+        """In a model with experts, all layers do but the leading dense ones."""
         return self.config.experts > 0 and layer >= self.config.count("leading_dense_block_count", 0, least=0)
 
     def embed(self, tokens: Tensor) -> Tensor:

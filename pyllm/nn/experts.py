@@ -91,4 +91,5 @@ class Experts:
         return routed + (self.shared(x) * sigmoid(self.shared_gate(x)) if self.shared_gate else self.shared(x))
 
     def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        """Joins an expert's two products."""
         return self.activation(gate) * up

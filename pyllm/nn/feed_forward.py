@@ -10,6 +10,7 @@ from pyllm.nn.weights import Weights
 
 
 def relu_squared(x: Tensor) -> Tensor:
+    """max(x, 0)²."""
     positive = relu(x)
     return positive * positive
 
@@ -58,4 +59,5 @@ class MLP:
         return self.down(inner)
 
     def activate(self, x: Tensor) -> Tensor:
+        """The activation, divided by its stored scales if there are any."""
         return self.activation(x) / self.divisors if self.divisors else self.activation(x)

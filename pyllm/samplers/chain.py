@@ -79,7 +79,7 @@ class SamplerChain:
         row = _row_of(logits)
         self._bind(len(row))
         pipeline = self._build([slot for slot in self._running() if not isinstance(slot.link, Chooser)])
-        return Candidates.of(pipeline.run_on_host(row).sampling)
+        return Candidates._of(pipeline.run_on_host(row).sampling)
 
     def accept(self, token: int) -> None:
         """Tell the chain of a generated token that it did not choose itself."""
@@ -122,9 +122,11 @@ class SamplerChain:
         return "\n".join(lines)
 
     def append(self, sampler: Link) -> None:
+        """Add a sampler or a function at the end."""
         self.insert(len(self), sampler)
 
     def insert(self, index: int, sampler: Link) -> None:
+        """Add a sampler or a function before the one at `index`."""
         self._arrange([*self._slots[:index], _Slot.of(sampler, len(self._memory)), *self._slots[index:]])
 
     def __setitem__(self, index: int, sampler: Link) -> None:

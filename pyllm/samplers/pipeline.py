@@ -30,7 +30,7 @@ class Candidates:
     """Among these alone."""
 
     @staticmethod
-    def of(sampling: Sampling) -> Candidates:
+    def _of(sampling: Sampling) -> Candidates:
         tokens, logits = sampling.candidates()
         order = np.argsort(-logits, kind="stable")
         weights = np.exp(logits[order].astype(np.float64) - logits.max())
@@ -150,7 +150,7 @@ class Pipeline:
         return outcome.token
 
     def conclude(self, outcome: Outcome) -> int | Candidates:
-        return Candidates.of(outcome.sampling) if outcome.token is None else self.commit(outcome)
+        return Candidates._of(outcome.sampling) if outcome.token is None else self.commit(outcome)
 
     @functools.cached_property
     def _guessing(self) -> Samplers:
