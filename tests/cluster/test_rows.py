@@ -175,7 +175,7 @@ def test_a_model_of_the_wrong_kind_fails_the_job(job, tmp_path):
 def test_a_column_is_never_overwritten(job):
     with pytest.raises(ArgumentError, match=r"already has a column 'reasoning'.*prefix"):
         job([{"prompt": "a", "reasoning": "mine"}])
-    [row] = job([{"prompt": "a", "reasoning": "mine"}], prefix="new_", max_tokens=1)
+    [row] = job([{"prompt": "a", "reasoning": "mine"}], prefix="new_", max_tokens=1, ignore_eos=True)
     assert (row["reasoning"], row["new_reasoning"], row["new_completion_tokens"]) == ("mine", None, 1)
 
 
