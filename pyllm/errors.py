@@ -37,6 +37,9 @@ class TemplateError(Error):
 class ContextFullError(Error):
     """A sequence would outgrow `n_ctx`, or the cache would outgrow `cache_bytes`."""
 
+    _counts: tuple[int, int] | None = None
+    """If it is a prompt that does not fit: its tokens, and `n_ctx`."""
+
 
 class OutOfMemoryError(Error, MemoryError):
     """The system or a GPU refused memory, or the system refused threads."""

@@ -119,5 +119,5 @@ def serve(
         logging.getLogger("pyllm.server").setLevel(logging.WARNING if quiet else logging.INFO)
         if not rules["api_keys"] and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             note("warning: there is no API key, so anyone who can reach this address can use the model")
-        note(f"serving {app.state.service.alias} at {listening.url_of(listener)}")
-        listening.run(app, listener, drain_seconds)
+        news = f"serving {app.state.service.alias} at {listening.url_of(listener)}"
+        listening.run(app, listener, drain_seconds, lambda: note(news))

@@ -1,7 +1,8 @@
 """The fields that requests share. A field either has its effect or is refused, and null means that it is absent."""
 
+import asyncio
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request
@@ -9,15 +10,23 @@ from starlette.requests import Request
 from pyllm.engine.sampling import among
 from pyllm.samplers.recipe import SamplingOptions
 from pyllm.server import wire
+from pyllm.server.complaints import explained
 from pyllm.server.failures import Failure
 from pyllm.server.wire import Json
 
 MOST_COMPLETIONS = 2048
 """In one request, and also the most texts to embed or rank."""
 
+_MOST_FIELDS = 256
+_QUICK_BYTES = 64 << 10  # A larger body is read on a thread.
+
+_Item = TypeVar("_Item")
+Many: TypeAlias = Annotated[list[_Item], Field(fail_fast=True)]
+"""A list that is checked only up to its first fault. Describing a million faults would hold up every other request."""
+
 TopCount = Annotated[int, Field(ge=0, le=100)]
 _Stop = Annotated[str, Field(max_length=256)]
-Stops = Annotated[list[_Stop], Field(max_length=64)]
+Stops = Annotated[Many[_Stop], Field(max_length=64)]
 
 
 class Fields(BaseModel):
@@ -28,14 +37,24 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        if len(data) > _MOST_FIELDS:
+            raise Failure(f"an object of the body has {len(data)} fields, and the limit is {_MOST_FIELDS}")
+        return {name: value for name, value in data.items() if value is not None}
 
     @classmethod
-    def of(cls, request: Request) -> Self:
+    async def of(cls, request: Request) -> Self:
+        data = request.scope["pyllm.body"]
+        return cls._read(data) if len(data) < _QUICK_BYTES else await asyncio.to_thread(cls._read, data)
+
+    @classmethod
+    def _read(cls, data: bytes) -> Self:
+        value = wire.parse(data)
         try:
-            return cls.model_validate(wire.parse(request.scope["pyllm.body"]))
+            return cls.model_validate(value)
         except ValidationError as error:
-            raise _explained(error) from None
+            raise explained(error, value) from None
 
 
 class Body(Fields):
@@ -43,6 +62,8 @@ class Body(Fields):
     # These say who calls, or steer a provider's billing, storage and caches. No result depends on them.
     user: str | None = None
     metadata: Json | None = None
+    client_metadata: Json | None = None
+    inference_geo: str | None = None
     safety_identifier: str | None = None
     service_tier: str | None = None
     store: bool = False
@@ -64,7 +85,7 @@ class Generating(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    logit_bias: dict[str, float | Literal[False]] | list[list[float | Literal[False]]] | None = None
+    logit_bias: Json | Many[list[Any]] | None = None
     ignore_eos: bool | None = None
     json_schema: Json | None = None
     grammar: str | None = None
@@ -96,6 +117,14 @@ class Generating(Body):
     mirostat_eta: float | None = None
     adaptive_target: float | None = None
     adaptive_decay: float | None = None
+
+    # What llama.cpp's clients send with the values that ask for nothing.
+    n_keep: Literal[0] = 0
+    lora: Annotated[list[Any], Field(max_length=0)] | None = None
+    post_sampling_probs: Literal[False] = False
+    return_progress: Literal[False] = False
+    return_tokens: Literal[False] = False
+    timings_per_token: Literal[False] = False
 
     def options(self) -> Json:
         """Those of `Model.generate`. None leaves one at its default."""
@@ -155,12 +184,12 @@ class Choosing(Generating):
     response_format: Annotated[TextFormat | ObjectFormat | SchemaFormat, Field(discriminator="type")] | None = None
 
     def options(self) -> Json:
-        limit = agreed(self.limits())
+        limit, stops = agreed(self.limits()), [self.stop] if isinstance(self.stop, str) else self.stop
         asked = self.response_format.enforced() if self.response_format else None
         return super().options() | {
             "n": self.n,
             "max_tokens": 2**63 if limit == -1 else limit,
-            "stop": None if self.stop == "" else self.stop,
+            "stop": None if stops is None else [text for text in stops if text],
             "json_schema": agreed({"json_schema": self.json_schema, "response_format": asked}),
         }
 
@@ -186,18 +215,3 @@ def _biases(given: dict[str, Any] | list[list[Any]]) -> dict[int, float]:
             raise Failure('logit_bias must map token ids to numbers, such as {"42": -5}', param="logit_bias")
         biases[int(token)] = float("-inf") if pair[1] is False else pair[1]
     return biases
-
-
-def _explained(error: ValidationError) -> Failure:
-    """Of the complaints about a field that can take several forms, the one that got furthest says most."""
-    problems = error.errors(include_url=False, include_input=False)
-    problems = [each for each in problems if each["loc"][:1] == problems[0]["loc"][:1]]
-    problem = max(problems, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
-    steps = [step for step in problem["loc"] if not _names_a_form(step)]
-    place = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps).removeprefix(".")
-    reasons = {"missing": "this field is required", "extra_forbidden": "this server does not support this field"}
-    return Failure(f"{place or 'the body'}: {reasons.get(problem['type'], problem['msg'][:500])}", param=place or None)
-
-
-def _names_a_form(step: int | str) -> bool:
-    return step in ("str", "int", "float", "constrained-str") or "[" in str(step)

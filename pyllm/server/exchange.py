@@ -12,8 +12,12 @@ from pyllm.server.metrics import Metrics
 from pyllm.server.settings import Settings
 from pyllm.server.wire import failure_response, last_event
 
-_BODY_SECONDS = 60.0
+_PATIENCE_SECONDS = 60.0  # For a body to arrive, and for a client to take more of an answer.
 _CLIENT_LEFT = 499  # As nginx logs it.
+
+
+class _UnreadError(Exception):
+    """The client is still there, but has stopped reading. It would hold its place for ever."""
 
 
 class Exchanges:
@@ -33,16 +37,23 @@ class Exchanges:
             nonlocal status, is_answered
             status = message.get("status", status)
             is_answered = message["type"] == "http.response.body" and not message.get("more_body")
-            await send(message)
+            try:
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise _UnreadError from None
 
         try:
             self._access.check(scope)
             await (self._queue if scope["method"] == "POST" else self._app)(scope, receive, send_and_note)
+        except _UnreadError:
+            is_answered = False
         except (Exception, asyncio.CancelledError) as error:  # The server cancels what outlasts its draining.
             failure = Failure.of(error)
             if status is None:
                 await failure_response(failure, scope)(scope, receive, send_and_note)
             elif not is_answered:
+                status = failure.status
                 await send_and_note(last_event(failure, scope))
         finally:
             self._record(scope, status if status and is_answered else _CLIENT_LEFT, time.perf_counter() - started)
@@ -63,7 +74,7 @@ class Exchanges:
         limit, body = self._settings.max_body_bytes, bytearray()
         declared = Headers(scope=scope).get("content-length", "")
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
                 while max(len(body), float(declared) if declared.isdecimal() else 0) <= limit:
                     if (message := await receive())["type"] == "http.disconnect":
                         return None
@@ -71,7 +82,7 @@ class Exchanges:
                     if not message.get("more_body") and len(body) <= limit:
                         return bytes(body)
         except TimeoutError:
-            raise Failure(f"the body did not arrive within {_BODY_SECONDS:g} seconds", 408) from None
+            raise Failure(f"the body did not arrive within {_PATIENCE_SECONDS:g} seconds", 408) from None
         raise Failure(f"the body is larger than the limit of {limit} bytes", 413, code="request_too_large")
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,4 +105,4 @@ class Exchanges:
         route = getattr(scope.get("route"), "path", "none")
         self._metrics.requests.labels(route, status).inc()
         if scope["method"] == "POST" or status >= 400:
-            logger.info("%d %s in %.2f s", status, route if "route" in scope else "refused", seconds)
+            logger.info("%d %s in %.2f s", status, route if "route" in scope else "before any route", seconds)

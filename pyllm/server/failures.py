@@ -27,9 +27,10 @@ class Failure(errors.Error):
         if isinstance(error, Failure):
             return error
         if isinstance(error, errors.ContextFullError):
-            return Failure(str(error), code="context_length_exceeded")
+            message = _too_long(*error._counts) if error._counts else str(error)
+            return Failure(message, code="context_length_exceeded")
         if isinstance(error, _REQUESTS_FAULT):
-            return Failure(str(error))
+            return Failure(_with_flags(str(error)) if isinstance(error, errors.TemplateError) else str(error))
         logger.error("a request failed", exc_info=error)
         if isinstance(error, errors.Error):
             return Failure(str(error), 503)
@@ -42,10 +43,22 @@ class Failure(errors.Error):
     def body(self, path: str) -> dict[str, Any]:
         if path.startswith("/v1/messages"):
             kind = "api_error" if self.status >= 500 else "request_too_large" if self.status == 413 else self._type
-            return {"type": "error", "error": {"type": kind, "message": str(self)}}
+            details = {"details": {"error_code": self.code}} if self.code else {}
+            return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
         kind = "server_error" if self.status >= 500 else self._type
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     @property
     def _type(self) -> str:
         return _TYPES.get(self.status, "invalid_request_error")
+
+
+def _with_flags(advice: str) -> str:
+    """A client cannot pass Python's options, but whoever runs the server can pass flags."""
+    advice = advice.partition(" or --chat-template")[0].replace("chat_template=", "the server's --chat-template")
+    return advice.replace('tool_format="hermes"', "--tool-format hermes").replace("tool_format=", "--tool-format")
+
+
+def _too_long(tokens: int, n_ctx: int) -> str:
+    """Clients know by these words that they should shorten their history."""
+    return f"prompt is too long: {tokens} tokens {'>' if tokens > n_ctx else 'leave no room in the'} {n_ctx} maximum"

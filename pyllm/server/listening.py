@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from collections.abc import Callable
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -13,7 +14,7 @@ def listen(host: str, port: int) -> socket.socket:
     """It is done before the model loads, so that a port that is taken costs no wait."""
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, backlog=2048)  # type: ignore[arg-type]
+        listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         raise ArgumentError(f"cannot listen on {host!r}, port {port}: {reason.partition(' (while')[0]}") from None
@@ -26,7 +27,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
+def run(app: ASGIApp, listener: socket.socket, drain_seconds: int, announce: Callable[[], None]) -> None:
     """SIGTERM and Ctrl-C close the port, and give the requests that have begun some time to finish."""
     config = uvicorn.Config(
         app,
@@ -41,6 +42,7 @@ def run(app: ASGIApp, listener: socket.socket, drain_seconds: int) -> None:
     # uvicorn passes the signal on to the earlier handler once it has drained, and the default would end with a failure.
     earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     try:
+        announce()
         server.run([listener])
     finally:
         signal.signal(signal.SIGTERM, earlier)

@@ -5,6 +5,7 @@ import contextlib
 import re
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -30,8 +31,8 @@ class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.settings, self.metrics = model, settings, Metrics(model)
         self.started = int(time.time())
-        self.embedding_turn = asyncio.Lock()
-        """Those who wait for it hold none of the threads that other requests need."""
+        self.embedding_thread = ThreadPoolExecutor(1, "pyllm embeddings")
+        """Their batches take turns on it, and so hold none of the threads that other requests need."""
         self.alias = settings.alias or name_of(model._checkpoint.path)
         if self.alias in settings.adapters:
             raise ArgumentError(f"the model and an adapter are both named {self.alias!r}")
@@ -50,12 +51,9 @@ class Service:
         if name is not None and name in self.adapters:
             return name
         if name and len(self.adapters) > 1:
-            raise self.unknown(name)
+            message = f"there is no model named {name[:100]!r}; this server has {', '.join(self.adapters)}"
+            raise Failure(message, 404, param="model", code="model_not_found")
         return self.alias
-
-    def unknown(self, name: str) -> Failure:
-        message = f"there is no model named {name[:100]!r}; this server has {', '.join(self.adapters)}"
-        return Failure(message, 404, param="model", code="model_not_found")
 
     async def complete(self, name: str, prompts: Sequence[Any], options: Json) -> Chunks:
         """What is wrong with the request is raised here, before the first chunk."""
@@ -90,16 +88,19 @@ class Service:
         if "repetition_penalty" in given or "repeat_penalty" in given:
             defaults = _without(defaults, {"repetition_penalty", "repeat_penalty"})
         if among(ConstraintOptions, given):
-            defaults = _without(defaults, ConstraintOptions.__annotations__)
+            defaults = _without(defaults, {*ConstraintOptions.__annotations__, "ignore_eos"})
         return defaults | given | {"template_args": defaults.get("template_args", {}) | given.get("template_args", {})}
 
     def _for_completion(self, options: Json) -> Json:
         return _without(self._with_defaults(options), ReplyOptions.__annotations__)
 
     def _for_chat(self, options: Json) -> Json:
-        options = self._with_defaults(options)
+        asked, options = options.get("template_args") or {}, self._with_defaults(options)
         effort = options.pop("effort", None)
-        return options | {"template_args": template_arguments(self.model.tokenizer, options, effort)}
+        variables = template_arguments(self.model.tokenizer, options, effort)
+        for name in (name for name, value in asked.items() if variables.get(name, value) != value):
+            raise Failure(f"chat_template_kwargs.{name} contradicts the effort", param="chat_template_kwargs")
+        return options | {"template_args": variables}
 
     async def _start(self, call: Callable[..., Any], given: object, name: str, options: Json) -> Chunks:
         started = time.perf_counter()

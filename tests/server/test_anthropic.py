@@ -61,7 +61,10 @@ def test_a_tool_is_called_and_its_result_used(scripted, reply):
     assert reply(scripted, history, tools=TOOLS).content[0].text == ANSWER
     assert reply(scripted, tools=TOOLS, tool_choice={"type": "none"}).stop_reason == "end_turn"
     (opener,) = scripted.call("/tokenize", {"content": "<tool_call>"}).json["tokens"]
-    clock, eager = {"name": "clock", "input_schema": {}}, {"logit_bias": {str(opener): 10, str(ord("}")): 5}, "temperature": 0}
+    clock, eager = (
+        {"name": "clock", "input_schema": {}},
+        {"logit_bias": {str(opener): 10, str(ord("}")): 5}, "temperature": 0},
+    )
     for tools, choice in [([clock], {"type": "any"}), ([*TOOLS, clock], {"type": "tool", "name": "clock"})]:
         (call,) = reply(scripted, tools=tools, tool_choice=choice, extra_body=eager).content
         assert (call.name, call.input) == ("clock", {})
@@ -106,3 +109,22 @@ def test_what_cannot_be_honoured_is_refused_in_anthropics_shape(server, reply, o
     with pytest.raises(anthropic.BadRequestError, match=words) as caught:
         reply(server, **options)
     assert ErrorResponse.model_validate(caught.value.body).error.type == "invalid_request_error"
+
+
+def test_the_clients_own_loop_of_tools(scripted):
+    cities = []
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Today's."""
+        cities.append(city)
+        return "17"
+
+    runner = scripted.anthropic().beta.messages.tool_runner(model="any", messages=ASK, tools=[weather], max_tokens=50)
+    assert (runner.until_done().content[0].text, cities) == (ANSWER, ["Paris"])
+
+
+def test_adaptive_thinking_is_for_the_models_that_can(server, scripted, reply):
+    edits = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}, "temperature": 0}
+    options = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}, "extra_body": edits}
+    assert [reply(each, **options).content[0].type for each in (server, scripted)] == ["text", "thinking"]

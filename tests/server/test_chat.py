@@ -127,7 +127,7 @@ def test_a_prompt_beyond_the_context_is_refused_with_both_counts(server, model):
     messages = [{"role": "user", "content": "z" * 600}]
     count = model.chat([{"role": "user", "content": "z"}], max_tokens=0).usage.prompt_tokens + 599
     for stream in (False, True):
-        with pytest.raises(openai.BadRequestError, match=rf"\b{count}\b.*\b512\b") as caught:
+        with pytest.raises(openai.BadRequestError, match=f"prompt is too long: {count} tokens > 512 maximum") as caught:
             chat(server, messages, stream=stream)
         assert caught.value.code == "context_length_exceeded"
 
@@ -155,6 +155,7 @@ def test_a_call_that_is_cut_off_can_come_back_as_history(scripted, limit):
     pieces = [chunk.choices[0] for chunk in chat(scripted, tools=TOOLS, max_tokens=limit, stream=True)]
     assert whole.finish_reason == pieces[-1].finish_reason == "length"
     deltas = [call for piece in pieces for call in piece.delta.tool_calls or []]
+    assert not deltas or "".join(piece.delta.content or "" for piece in pieces) == "Checking."
     function = {"name": "weather", "arguments": "".join(each.function.arguments for each in deltas)}
     streamed = {"role": "assistant", "tool_calls": [{"id": "a", "type": "function", "function": function}]}
     for turn in (whole.message, streamed):
@@ -169,6 +170,8 @@ def test_reasoning_is_set_apart(scripted):
     deltas = [chunk.choices[0].delta for chunk in chat(scripted, reasoning_effort="low", stream=True)]
     assert "".join(getattr(each, "reasoning_content", "") for each in deltas) == THOUGHT
     assert not hasattr(chat(scripted, reasoning_effort="none").choices[0].message, "reasoning_content")
+    with pytest.raises(openai.BadRequestError, match="contradicts"):
+        chat(scripted, reasoning_effort="low", extra_body={"chat_template_kwargs": {"enable_thinking": False}})
     inline = chat(scripted, reasoning_effort="low", extra_body={"reasoning_format": "none"})
     assert inline.choices[0].message.content == f"<think>{THOUGHT}</think>{ANSWER}"
 
@@ -178,7 +181,10 @@ def test_reasoning_is_set_apart(scripted):
     [
         ({"temprature": 1}, "temprature: this server does not support"),
         ({"chat_template": "{{ messages }}"}, "chat_template: this server does not support"),
-        ({"lora": "/etc/hostname"}, "lora: this server does not support"),
+        ({"lora": "/etc/hostname"}, "lora: Input should be a valid list"),
+        ({"response_format": {"type": "json_schema", "json_schema": 1}}, "response_format.json_schema: "),
+        ({"tools": [{"function": {"name": "f", "paramters": {}}}]}, "tools[0].function.paramters"),
+        ({"logit_bias": {"1": "a"}}, "logit_bias"),
         ({"temperature": "hot"}, "temperature: Input should be a valid number"),
         ({"temperature": -1}, "temperature must be"),
         ({"n": 0}, "n: Input should be greater"),
@@ -197,7 +203,7 @@ def test_reasoning_is_set_apart(scripted):
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "cannot be combined"),
-        ({"tools": TOOLS}, "does not support tools"),
+        ({"tools": TOOLS}, "--tool-format hermes"),
         ({"tool_choice": "required"}, "no tools"),
         ({"reasoning_effort": "high"}, "does not reason"),
         ({"chat_template_kwargs": {"enable_thinking": True}}, "never uses 'enable_thinking'"),

@@ -185,3 +185,13 @@ def test_bad_settings(settings):
     assert "abc" not in repr(Settings(api_keys=["abc"]))
     with pytest.raises(ArgumentError):
         Settings(**settings)
+
+
+def test_a_list_is_checked_only_up_to_its_first_fault():
+    import pydantic
+
+    from pyllm.server.routes.completions import CompletionBody
+
+    with pytest.raises(pydantic.ValidationError) as caught:
+        CompletionBody.model_validate({"prompt": [1.5] * 10_000, "stop": [1] * 64, "logit_bias": [1] * 10_000})
+    assert caught.value.error_count() < 10

@@ -109,3 +109,13 @@ def test_a_failure_within_a_stream_ends_the_response(server):
 def test_what_cannot_be_honoured_is_refused(server, options, words):
     with pytest.raises(openai.BadRequestError, match=words):
         server.openai().responses.create(model="any", **{"input": "Hello"} | options)
+
+
+def test_a_call_in_a_namespace_says_which(scripted, respond):
+    (opener,) = scripted.call("/tokenize", {"content": "<tool_call>"}).json["tokens"]
+    tools = [{"type": "namespace", "name": "home", "description": "", "tools": [{"type": "function", "name": "clock"}]}]
+    eager = {"logit_bias": {str(opener): 10, str(ord("}")): 5}}
+    (call,) = respond(scripted, input=ASK, tools=tools, tool_choice="required", temperature=0, extra_body=eager).output
+    assert (call.namespace, call.name, json.loads(call.arguments)) == ("home", "clock", {})
+    history = [*ASK, call, {"type": "function_call_output", "call_id": call.call_id, "output": "12:00"}]
+    assert respond(scripted, input=history, tools=tools).output_text == ANSWER

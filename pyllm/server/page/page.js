@@ -150,6 +150,7 @@ async function describeServer() {
       const value = properties.default_generation_settings.params[input.name];
       if (value >= 0) input.placeholder = Number(value.toPrecision(6));
     }
+    if (!properties.logprobs) Object.assign(fields.colours, { checked: false, disabled: true });
     report("");
   } catch (error) {
     report(error.message);

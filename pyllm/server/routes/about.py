@@ -33,9 +33,8 @@ async def models(request: Request) -> Response:
 
 @router.get("/v1/models/{name:path}")
 async def one_model(request: Request, name: str) -> Response:
-    if name not in (service := Service.of(request)).adapters:
-        raise service.unknown(name)
-    return JsonResponse(_card(service, name))
+    service = Service.of(request)
+    return JsonResponse(_card(service, service.resolve(name))) if name else await models(request)
 
 
 @router.get("/props")
@@ -52,6 +51,7 @@ async def properties(request: Request) -> Response:
             "total_slots": model._batching.parallel,
             "model_alias": service.alias,
             "chat_template": defaults.get("chat_template") or (tokenizer and tokenizer.chat_template) or "",
+            "logprobs": not model._open_network().architecture.unmasks,
             "modalities": {"vision": False, "audio": False},
         }
         | {f"{role}_token": tokenizer.piece(roles[role]) for role in ("bos", "eos") if tokenizer and role in roles}

@@ -16,7 +16,7 @@ router = APIRouter()
 
 @router.post("/v1/messages")
 async def messages(request: Request) -> Response:
-    service, body = Service.of(request), MessagesBody.of(request)
+    service, body = Service.of(request), await MessagesBody.of(request)
     if body.max_tokens is None:
         raise Failure("max_tokens: this field is required")
     name, conversation, options = service.resolve(body.model), body.conversation(), body.options()
@@ -33,7 +33,7 @@ async def messages(request: Request) -> Response:
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(request: Request) -> Response:
-    service, body = Service.of(request), MessagesBody.of(request)
+    service, body = Service.of(request), await MessagesBody.of(request)
     service.resolve(body.model)
     return JsonResponse({"input_tokens": len((await service.prompt_of(body.conversation(), body.options())).prompt)})
 

@@ -1,14 +1,14 @@
 """From Anthropic's form of a conversation to the engine's."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from pyllm.server.bodies import Fields, Generating, NamedSchema, Stops, agreed
+from pyllm.server.bodies import Fields, Generating, Many, NamedSchema, Stops, agreed
 from pyllm.server.failures import Failure
-from pyllm.server.routes.chat import Effort
-from pyllm.server.thinking import ANY_EFFORT
+from pyllm.server.routes.chat import EffortLevel
+from pyllm.server.thinking import Effort
 from pyllm.server.wire import Json
 
 
@@ -19,7 +19,7 @@ class Cacheable(Fields):
 class Text(Cacheable):
     type: Literal["text"]
     text: str
-    citations: list[Json] | None = None
+    citations: Many[Json] | None = None
 
 
 class Thinking(Cacheable):
@@ -39,8 +39,9 @@ class ToolUse(Cacheable):
 class ToolResult(Cacheable):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Text, Field(discriminator="type")]] = ""
+    content: str | Many[Annotated[Text, Field(discriminator="type")]] = ""
     is_error: bool = False
+    status: Literal["completed", "failed"] | None = None
 
 
 Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
@@ -48,7 +49,7 @@ Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="t
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | Many[Block]
 
 
 class Tool(Cacheable):
@@ -57,6 +58,9 @@ class Tool(Cacheable):
     description: str = ""
     input_schema: Json
     strict: bool = False
+    defer_loading: Literal[False] = False
+    allowed_callers: Many[Literal["direct"]] | None = None
+    eager_input_streaming: bool = False  # A matter of timing.
 
 
 class ToolChoice(Fields):
@@ -82,25 +86,42 @@ class OutputFormat(NamedSchema):
 
 
 class OutputConfig(Fields):
-    effort: Effort | None = None
+    effort: EffortLevel | None = None
     format: OutputFormat | None = None
 
 
+class KeepThinking(Fields):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"]
+
+
+class ContextManagement(Fields):
+    """Only as far as it asks to change nothing."""
+
+    edits: Many[KeepThinking] | None = None
+
+
 class MessagesBody(Generating):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    system: str | list[Text] = ""
+    messages: Annotated[Many[Message], Field(min_length=1)]
+    system: str | Many[Text] = ""
     max_tokens: Annotated[int, Field(ge=0)] | None = None
     stop_sequences: Stops | None = None
-    tools: list[Tool] | None = None
+    tools: Many[Tool] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingSwitch | None = None
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json | None = None
     cache_control: Json | None = None
+    context_management: ContextManagement | None = None
+    speed: Literal["standard"] = "standard"
+    thread: Any = None
 
     def options(self) -> Json:
         choice, config = self.tool_choice, self.output_config
-        effort = {"enabled": ANY_EFFORT, "disabled": "none"}.get(self.thinking.type if self.thinking else "")
+        if self.thread is not None:  # By this code, Anthropic's client knows to send the whole conversation.
+            raise Failure("thread: this server stores nothing", code="thread_unsupported_request")
+        kind = self.thinking.type if self.thinking else None
+        effort = Effort(kind != "disabled", config.effort, kind != "adaptive") if kind else None
         schema = config.format.shape if config.format else None
         return super().options() | {
             "max_tokens": self.max_tokens,
@@ -109,7 +130,7 @@ class MessagesBody(Generating):
             "tools": [_function(tool) for tool in self.tools or ()] or None,
             "tool_choice": choice and choice.demand,
             "parallel_tool_calls": choice and not choice.disable_parallel_tool_use,
-            "effort": effort if effort == "none" else config.effort or effort,
+            "effort": effort or (config.effort and Effort(None, config.effort, is_demand=False)),
             "template_args": self.chat_template_kwargs,
             "continue_final_message": self.messages[-1].role == "assistant",
         }
@@ -140,7 +161,7 @@ def _messages(role: str, blocks: list[Block]) -> Iterator[Json]:
         raise Failure(f"a message of the {role} cannot have a {kind} block")
     results = [block for block in blocks if isinstance(block, ToolResult)]
     for result in results:
-        content = "Error: " * result.is_error + _text(_blocks(result.content))
+        content = "Error: " * (result.is_error or result.status == "failed") + _text(_blocks(result.content))
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
     if not results or len(results) < len(blocks):
         calls = [block for block in blocks if isinstance(block, ToolUse)]

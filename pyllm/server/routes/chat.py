@@ -7,32 +7,36 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from pyllm import Chunk, Completion, Logprob, ToolCallDelta
-from pyllm.server.bodies import Choosing, TopCount
+from pyllm.server.bodies import Choosing, Many, TopCount
 from pyllm.server.failures import Failure
 from pyllm.server.logprobs import Speller
 from pyllm.server.routes.choices import Envelope
 from pyllm.server.service import Service, completions_of
+from pyllm.server.thinking import Effort
 from pyllm.server.wire import Json, JsonResponse
 
 router = APIRouter()
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EffortLevel = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_FUNCTION_FIELDS = {"name", "description", "parameters", "strict"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ChatBody(Choosing):
-    messages: Annotated[list[Json], Field(min_length=1)]
+    messages: Annotated[Many[Json], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(ge=-1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tools: list[Json] | None = None
+    tools: Many[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: EffortLevel | None = None
     reasoning_format: Literal["auto", "deepseek", "none"] | None = None
     chat_template_kwargs: Json | None = None
     continue_final_message: bool = False
-    modalities: list[Literal["text"]] | None = None
+    add_generation_prompt: bool | None = None
+    parse_tool_calls: Literal[True] = True
+    modalities: Many[Literal["text"]] | None = None
     verbosity: Literal["medium"] | None = None
 
     def limits(self) -> dict[str, int | None]:
@@ -41,13 +45,19 @@ class ChatBody(Choosing):
     def options(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise Failure("top_logprobs needs logprobs to be true", param="top_logprobs")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise Failure("add_generation_prompt must be the opposite of continue_final_message")
+        for index, tool in enumerate(self.tools or ()):
+            function = tool["function"] if isinstance(tool.get("function"), dict) else {}
+            for name in function.keys() - _FUNCTION_FIELDS:
+                raise Failure(f"tools[{index}].function.{name[:100]}: this server does not support this field")
         return super().options() | {
             "logprobs": self.top_logprobs if self.logprobs else self.n_probs or None,
             "tools": self.tools or None,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "effort": self.reasoning_effort,
-            "reasoning_format": "none" if self.reasoning_format == "none" else None,
+            "effort": Effort.named(self.reasoning_effort),
+            "reasoning_format": "auto" if self.reasoning_format == "deepseek" else self.reasoning_format,
             "template_args": self.chat_template_kwargs,
             "continue_final_message": self.continue_final_message,
         }
@@ -59,15 +69,28 @@ class ChatBody(Choosing):
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat(request: Request) -> Response:
-    service, body = Service.of(request), ChatBody.of(request)
+    service, body = Service.of(request), await ChatBody.of(request)
     name, options, speller = service.resolve(body.model), body.options(), Speller(service.model)
     chunks = await service.chat(name, body.conversation(), options)
+
+    begun = [0] * body.n
 
     def scores(logprobs: Sequence[Logprob] | None) -> Json | None:
         return None if options["logprobs"] is None else {"content": speller.entries(logprobs or ()), "refusal": None}
 
     def deltas(chunk: Chunk) -> Iterator[Json]:
-        parts = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": _pieces(chunk.tool_calls)}
+        begun[chunk.index] += sum(piece.id is not None for piece in chunk.tool_calls)
+        # The last text of a turn that ends within a call is that call, whose pieces have already gone out.
+        is_repeat = (
+            chunk.completion
+            and begun[chunk.index] > len(chunk.completion.tool_calls)
+            and chunk.finish_reason == "length"
+        )
+        parts = {
+            "content": "" if is_repeat else chunk.text,
+            "reasoning_content": chunk.reasoning,
+            "tool_calls": _pieces(chunk.tool_calls),
+        }
         if (delta := {key: value for key, value in parts.items() if value}) or chunk.logprobs:
             yield _choice(chunk.index, delta=delta, logprobs=scores(chunk.logprobs))
         if chunk.finish_reason:
@@ -77,16 +100,16 @@ async def chat(request: Request) -> Response:
         opening = [_choice(index, delta={"role": "assistant", "content": ""}) for index in range(body.n)]
         return Envelope(body, name, "chatcmpl-", "chat.completion.chunk").stream(opening, chunks, deltas)
     completions = await completions_of(chunks)
-    choices = [
+    choices = (
         _choice(index, message=_answer(each), logprobs=scores(each.logprobs), finish_reason=each.finish_reason)
         for index, each in enumerate(completions)
-    ]
-    return Envelope(body, name, "chatcmpl-", "chat.completion").whole(choices, completions)
+    )
+    return await Envelope(body, name, "chatcmpl-", "chat.completion").whole(choices, completions)
 
 
 @router.post("/apply-template")
 async def apply_template(request: Request) -> Response:
-    body = ChatBody.of(request)
+    body = await ChatBody.of(request)
     reply = await Service.of(request).prompt_of(body.conversation(), body.options() | {"parse_special": True})
     return JsonResponse({"prompt": reply.text})
 
@@ -101,7 +124,7 @@ def _message(given: Json, place: str) -> Json:
     content = given.get("content")
     if isinstance(content, list):
         content = [_as_text(part) for part in content]
-    elif content is None and role == "assistant" and not given.get("tool_calls"):
+    elif content is None and role in ("assistant", "tool") and not given.get("tool_calls"):
         content = given.get("refusal") or ""
     return given | {"role": "system" if role == "developer" else role, "content": content}
 

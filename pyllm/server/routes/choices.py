@@ -1,5 +1,6 @@
 """What the answers of OpenAI's two kinds of completion share."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
@@ -19,11 +20,11 @@ class Envelope:
         self._body = body
         self._head = {"id": new_id(id_prefix), "object": kind, "created": int(time.time()), "model": name}
 
-    def whole(self, choices: list[Json], completions: Sequence[Completion]) -> Response:
+    async def whole(self, choices: Iterable[Json], completions: Sequence[Completion]) -> Response:
+        """With log-probabilities, making the choices can take seconds."""
         usages = {index: each.usage for index, each in enumerate(completions)}
-        return JsonResponse(
-            self._head | {"choices": choices, "usage": self._usage(usages), "timings": _timings(usages)}
-        )
+        counts = {"usage": self._usage(usages), "timings": _timings(usages[0])}
+        return await asyncio.to_thread(lambda: JsonResponse(self._head | {"choices": list(choices)} | counts))
 
     def stream(self, opening: Iterable[Json], chunks: Chunks, choices: Callable[[Chunk], Iterable[Json]]) -> Response:
         """`opening` is the choices that need no token."""
@@ -39,7 +40,7 @@ class Envelope:
                     if chunk.usage:
                         usages[chunk.index] = chunk.usage
                     for choice in choices(chunk):
-                        timings = {"timings": _timings({0: chunk.usage})} if chunk.usage else {}
+                        timings = {"timings": _timings(chunk.usage)} if chunk.usage else {}
                         yield event(head | {"choices": [choice]} | (timings if choice["finish_reason"] else {}))
             if wants_usage:
                 yield event(head | {"choices": [], "usage": self._usage(usages)})
@@ -61,9 +62,8 @@ class Envelope:
         }
 
 
-def _timings(usages: dict[int, Usage]) -> Json:
-    """llama.cpp's, of the first choice. The first token comes with the prompt, so it has no part in the rate."""
-    usage = usages[0]
+def _timings(usage: Usage) -> Json:
+    """As llama.cpp has them. The first token comes with the prompt, so it has no part in the rate."""
     computed, later = usage.prompt_tokens - usage.cached_tokens, max(usage.completion_tokens - 1, 0)
     return {
         "cache_n": usage.cached_tokens,

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from pyllm import Chunk, Completion, Logprob, Model
-from pyllm.server.bodies import MOST_COMPLETIONS, Choosing, TopCount
+from pyllm.server.bodies import MOST_COMPLETIONS, Choosing, Many, TopCount
 from pyllm.server.failures import Failure
 from pyllm.server.logprobs import Columns, Speller
 from pyllm.server.routes.choices import Envelope
@@ -20,16 +20,16 @@ _OPENAI_MAX_TOKENS = 16
 
 
 class CompletionBody(Choosing):
-    prompt: str | list[int] | list[str | list[int]]
+    prompt: str | Many[int] | Many[str | Many[int]]
     echo: bool = False
-    logprobs: TopCount | None = None
+    logprobs: TopCount | Literal[False] | None = None
     best_of: int | None = None
     suffix: Literal[""] = ""
 
     def options(self) -> Json:
         if self.best_of not in (None, self.n):
             raise Failure("best_of must equal n: ask for n completions with logprobs, and choose", param="best_of")
-        top = (self.n_probs or None) if self.logprobs is None else self.logprobs
+        top = (self.n_probs or None) if self.logprobs is None or self.logprobs is False else self.logprobs
         return super().options() | {"logprobs": top, "prompt_logprobs": top if self.echo else None}
 
     def prompts(self) -> list[str | list[int]]:
@@ -46,8 +46,9 @@ class _Prompt(NamedTuple):
 
 
 @router.post("/v1/completions")
+@router.post("/completions")
 async def completions(request: Request) -> Response:
-    service, body = Service.of(request), CompletionBody.of(request)
+    service, body = Service.of(request), await CompletionBody.of(request)
     name, options = service.resolve(body.model), body.options()
     if options["max_tokens"] is None and service.settings.defaults.get("max_tokens") is None:
         options["max_tokens"] = _OPENAI_MAX_TOKENS
@@ -61,8 +62,7 @@ async def completions(request: Request) -> Response:
         opening = [choice for writer in writers for choice in writer.opening()]
         return envelope.stream(opening, chunks, lambda chunk: writers[chunk.index].pieces(chunk))
     results = await completions_of(chunks)
-    choices = await asyncio.to_thread(lambda: list(map(_Writer.whole, writers, results)))
-    return envelope.whole(choices, results)
+    return await envelope.whole(map(_Writer.whole, writers, results), results)
 
 
 def listed(given: str | list[int] | list[str | list[int]]) -> list[str | list[int]]:

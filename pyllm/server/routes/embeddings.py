@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request, Response
 from numpy.typing import NDArray
 from pydantic import Field
 
-from pyllm.server.bodies import MOST_COMPLETIONS, Body, Fields
+from pyllm.server.bodies import MOST_COMPLETIONS, Body, Fields, Many
 from pyllm.server.failures import Failure
 from pyllm.server.routes.completions import listed
 from pyllm.server.service import Service
@@ -20,7 +20,7 @@ router = APIRouter()
 
 
 class EmbeddingBody(Body):
-    input: str | list[int] | list[str | list[int]]
+    input: str | Many[int] | Many[str | Many[int]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Annotated[int, Field(ge=1)] | None = None
     truncate: bool = False
@@ -32,15 +32,16 @@ class Document(Fields):
 
 class RerankBody(Body):
     query: str
-    documents: Annotated[list[str | Document], Field(max_length=MOST_COMPLETIONS)]
+    documents: Annotated[Many[str | Document], Field(max_length=MOST_COMPLETIONS)]
     top_n: Annotated[int, Field(ge=1)] | None = None
     return_documents: bool = False
     truncate: bool = False
 
 
 @router.post("/v1/embeddings")
+@router.post("/embeddings")
 async def embeddings(request: Request) -> Response:
-    service, body = Service.of(request), EmbeddingBody.of(request)
+    service, body = Service.of(request), await EmbeddingBody.of(request)
     model, name, texts = service.model, service.resolve(body.model), listed(body.input)
     if not 0 < len(texts) <= MOST_COMPLETIONS:
         raise Failure(f"input must have 1 to {MOST_COMPLETIONS} texts, not {len(texts)}", param="input")
@@ -59,16 +60,17 @@ async def embeddings(request: Request) -> Response:
 
 
 @router.post("/v1/rerank")
+@router.post("/v1/reranking")
 @router.post("/rerank")
 async def rerank(request: Request) -> Response:
-    service, body = Service.of(request), RerankBody.of(request)
+    service, body = Service.of(request), await RerankBody.of(request)
     model, name = service.model, service.resolve(body.model)
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
 
     def score(part: slice) -> NDArray[np.float32]:
         return model.rerank(body.query, texts[part], truncate=body.truncate, lora=service.adapters[name])
 
-    await asyncio.to_thread(score, slice(0))  # A model that cannot rerank should say that, and not what is too long.
+    await _in_parts(service, [], score)  # A model that cannot rerank should say that, and not what is too long.
     lengths = await asyncio.to_thread(model._embedder.measure, texts, body.query, truncate=body.truncate)
     scores = (await _in_parts(service, lengths, score)).tolist()
     results = [
@@ -81,10 +83,8 @@ async def rerank(request: Request) -> Response:
 
 async def _in_parts(service: Service, lengths: Sequence[int], run: Callable[[slice], NDArray[Any]]) -> NDArray[Any]:
     """One batch at a time, so that requests take turns and work stops when a client leaves."""
-    results = []
-    for part in _parts(lengths, service.model._settings.batch_size):
-        async with service.embedding_turn:
-            results.append(await asyncio.to_thread(run, part))
+    loop, parts = asyncio.get_running_loop(), _parts(lengths, service.model._settings.batch_size)
+    results = [await loop.run_in_executor(service.embedding_thread, run, part) for part in parts]
     if not np.isfinite(joined := np.concatenate(results)).all():
         raise Failure("the model's output for this input is not finite")
     return joined

@@ -21,8 +21,9 @@ _ECHOED |= {"tool_choice", "tools", "top_logprobs", "top_p", "truncation", "user
 
 
 @router.post("/v1/responses")
+@router.post("/responses")
 async def responses(request: Request) -> Response:
-    service, body = Service.of(request), ResponseBody.of(request)
+    service, body = Service.of(request), await ResponseBody.of(request)
     name = service.resolve(body.model)
     chunks = await service.chat(name, body.conversation(), body.options())
     writer = _Writer(name, body, Speller(service.model))
@@ -40,7 +41,7 @@ class _Writer:
     """
 
     def __init__(self, name: str, body: ResponseBody, speller: Speller) -> None:
-        self._speller, self._numbers = speller, itertools.count()
+        self._body, self._speller, self._numbers = body, speller, itertools.count()
         self._items: list[Json] = []
         self._part: Json | None = None
         self._scores: list[Json] = []  # Of the tokens whose text is still held back.
@@ -103,11 +104,11 @@ class _Writer:
 
     def _call(self, call: ToolCall) -> Iterator[str]:
         arguments = call.to_dict()["function"]["arguments"]
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        yield self._open(item)
+        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call.id, "arguments": ""}
+        yield self._open(item | self._body.names_of(call.name))
         self._items[-1]["arguments"] = arguments
         yield self._in_item("function_call_arguments.delta", delta=arguments)
-        yield self._in_item("function_call_arguments.done", name=call.name, arguments=arguments)
+        yield self._in_item("function_call_arguments.done", name=self._items[-1]["name"], arguments=arguments)
         yield self._close("completed")
 
     def _finish(self, completion: Completion) -> Iterator[str]:

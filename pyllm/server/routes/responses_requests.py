@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from pyllm.server.bodies import Fields, Generating, NamedSchema, ObjectFormat, TextFormat, TopCount, agreed
+from pyllm.server.bodies import Fields, Generating, Many, NamedSchema, ObjectFormat, TextFormat, TopCount, agreed
 from pyllm.server.failures import Failure
-from pyllm.server.routes.chat import Effort
+from pyllm.server.routes.chat import EffortLevel
+from pyllm.server.thinking import Effort
 from pyllm.server.wire import Json
 
 _NEEDS_STORAGE = ("previous_response_id", "conversation", "prompt", "background")
@@ -36,18 +37,19 @@ Part = Annotated[Text | Refusal, Field(discriminator="type")]
 class Message(Returned):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[Part]
+    content: str | Many[Part]
 
 
 class Reasoning(Returned):
     type: Literal["reasoning"]
-    content: list[Part] = Field([])
-    summary: list[Part] = Field([])
+    content: Many[Part] = Field([])
+    summary: Many[Part] = Field([])
 
 
 class Call(Returned):
     type: Literal["function_call"]
     call_id: str
+    namespace: str | None = None
     name: str
     arguments: str
 
@@ -55,7 +57,7 @@ class Call(Returned):
 class Result(Returned):
     type: Literal["function_call_output"]
     call_id: str
-    output: str | list[Part]
+    output: str | Many[Part]
 
 
 Item = Annotated[
@@ -71,6 +73,15 @@ class Function(Fields):
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
+    defer_loading: Literal[False] = False
+    allowed_callers: Many[Literal["direct"]] | None = None
+
+
+class Namespace(Fields):
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: Many[Annotated[Function, Field(discriminator="type")]]
 
 
 class SchemaFormat(NamedSchema):
@@ -83,23 +94,27 @@ class TextOptions(Fields):
 
 
 class ReasoningOptions(Fields):
-    effort: Effort | None = None
+    effort: EffortLevel | None = None
     summary: Literal["auto", "concise", "detailed"] | None = None  # The whole of the reasoning is sent in its place.
+    context: Literal["auto"] | None = None
+    mode: Literal["standard"] | None = None
 
 
 class ResponseBody(Generating):
-    input: str | Annotated[list[Item], Field(min_length=1)]
+    input: str | Annotated[Many[Item], Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=0)] | None = None
-    tools: list[Annotated[Function, Field(discriminator="type")]] = Field([])
+    tools: Many[Annotated[Function | Namespace, Field(discriminator="type")]] = Field([])
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field([])
+    include: Many[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = Field([])
     top_logprobs: TopCount = 0
     truncation: Literal["disabled"] = "disabled"
     background: Literal[False] = False
+    context_management: Annotated[list[Any], Field(max_length=0)] | None = None
+    max_tool_calls: int | None = None  # It counts only hosted tools.
     chat_template_kwargs: Json | None = None
 
     @model_validator(mode="before")
@@ -114,12 +129,26 @@ class ResponseBody(Generating):
             "max_tokens": self.max_output_tokens,
             "json_schema": agreed({"json_schema": self.json_schema, "text.format": self.text.format.enforced()}),
             "logprobs": self.top_logprobs if _LOGPROBS in self.include or self.top_logprobs else None,
-            "tools": [tool.model_dump() for tool in self.tools] or None,
+            "tools": [_definition(*each) for each in self.functions()] or None,
             "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "effort": self.reasoning.effort,
+            "effort": Effort.named(self.reasoning.effort),
             "template_args": self.chat_template_kwargs,
         }
+
+    def functions(self) -> list[tuple[Namespace | None, Function]]:
+        return [
+            (tool, function) if isinstance(tool, Namespace) else (None, function)
+            for tool in self.tools
+            for function in (tool.tools if isinstance(tool, Namespace) else [tool])
+        ]
+
+    def names_of(self, full_name: str) -> Json:
+        """The fields with which a call names its function."""
+        for space, function in self.functions():
+            if space and _full_name(space.name, function.name) == full_name:
+                return {"namespace": space.name, "name": function.name}
+        return {"name": full_name}
 
     def conversation(self) -> list[Json]:
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
@@ -133,6 +162,16 @@ class ResponseBody(Generating):
             else:
                 _add_to_turn(messages, item)
         return messages
+
+
+def _full_name(namespace: str | None, name: str) -> str:
+    return f"{namespace}.{name}" if namespace else name
+
+
+def _definition(space: Namespace | None, function: Function) -> Json:
+    description = " ".join(filter(None, [space.description if space else None, function.description]))
+    name = _full_name(space.name if space else None, function.name)
+    return {"name": name, "description": description, "parameters": function.parameters, "strict": function.strict}
 
 
 def _text(content: str | Sequence[Part]) -> str:
@@ -153,7 +192,7 @@ def _add_to_turn(messages: list[Json], item: Message | Reasoning | Call) -> None
         messages.append({"role": "assistant", "content": ""})
     turn = messages[-1]
     if isinstance(item, Call):
-        function = {"name": item.name, "arguments": item.arguments}
+        function = {"name": _full_name(item.namespace, item.name), "arguments": item.arguments}
         turn.setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
         return
     key, text = (

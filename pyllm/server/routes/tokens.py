@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from pyllm import Tokenizer
-from pyllm.server.bodies import Body
+from pyllm.server.bodies import Body, Many
 from pyllm.server.service import Service
 from pyllm.server.wire import Json, JsonResponse
 
@@ -20,12 +20,12 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
-    tokenizer, body = Service.of(request).model.tokenizer, TokenizeBody.of(request)
+    tokenizer, body = Service.of(request).model.tokenizer, await TokenizeBody.of(request)
 
     def answer() -> Response:
         ids = tokenizer.encode(body.content, body.add_special, body.parse_special)
@@ -36,7 +36,7 @@ async def tokenize(request: Request) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
-    tokenizer, body = Service.of(request).model.tokenizer, DetokenizeBody.of(request)
+    tokenizer, body = Service.of(request).model.tokenizer, await DetokenizeBody.of(request)
     return JsonResponse({"content": await asyncio.to_thread(tokenizer.decode, body.tokens, show_special=True)})
 
 
