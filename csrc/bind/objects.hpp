@@ -5,8 +5,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <chrono>
 #include <memory>
 #include <string>
+#include <thread>
 #include <unordered_set>
 #include <vector>
 
@@ -30,11 +32,23 @@ inline void check(pyllm_status status) {
         raise(status, pyllm_last_error());
 }
 
+// Before 3.14, Python unwinds a daemon thread that asks for the GIL once the interpreter is ending. That would abort in
+// a destructor, and run others without the GIL, so the thread sleeps until the process ends.
+template <typename Call> void sleep_if_unwound(Call call) {
+    try {
+        call();
+    } catch (...) {
+        while (true)
+            std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+}
+
 template <typename Call> void check_without_gil(Call call) {
-    check([&] {
-        py::gil_scoped_release released;
-        return call();
-    }());
+    auto restore = [](PyThreadState *thread) { sleep_if_unwound([&] { PyEval_RestoreThread(thread); }); };
+    std::unique_ptr<PyThreadState, decltype(restore)> released(PyEval_SaveThread(), restore);
+    pyllm_status status = call();
+    released.reset();
+    check(status);
 }
 
 template <typename Object, void (*Free)(Object *)> struct Owner {
@@ -52,6 +66,10 @@ struct Weight : Owner<pyllm_weight, pyllm_weight_free> {
     pyllm_type type;
     Shape shape;
     py::object memory; // the array or the backend that holds the data
+
+    ~Weight() {
+        sleep_if_unwound([&] { memory.release().dec_ref(); }); // unmapping a file lets go of the GIL
+    }
 };
 
 struct Graph : Owner<pyllm_graph, pyllm_graph_free> {

@@ -19,6 +19,13 @@ struct shift {
     double *turns;
 };
 
+/* Takes the memory for pages like this one, which it would be too late to lack once positions have moved. */
+static pyllm_status reserve_mirror(struct mirror *mirror, const pyllm_cache *cache, const struct page *page) {
+    TRY(mirror_open(mirror, cache, page, false));
+    mirror->page = NULL;
+    return PYLLM_OK;
+}
+
 /* The new table shares those of the old one's pages that stay as they are, or that nobody else has. */
 static pyllm_status reserve(struct shift *shift, int pool) {
     pyllm_cache *cache = shift->sequence->cache;
@@ -40,7 +47,10 @@ static pyllm_status reserve(struct shift *shift, int pool) {
         if (page && page != table->pages[number] && number == shift->start / PAGE_TOKENS)
             TRY(copy_page(cache, table->pages[number], page));
     }
-    return PYLLM_OK;
+    if (table->first >= table->end)
+        return PYLLM_OK;
+    TRY(reserve_mirror(&shift->sources[pool], cache, table->pages[table->first]));
+    return reserve_mirror(&shift->targets[pool], cache, table->pages[table->first]);
 }
 
 /* Only the blocks that hold a part of the rotation are rounded again. Its magnitude is in the keys already. */

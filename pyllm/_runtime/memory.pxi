@@ -99,7 +99,13 @@ cdef class Sequence:
         return pyllm_sequence_length(self.pointer)
 
     def clear(self):
-        self.swap(Sequence(self.cache))
+        # It undoes calls that ran out of memory, so it must work without any.
+        check(pyllm_sequence_rewind(self.pointer, 0))
+        if self.attached_cache is not None:
+            try:
+                self.swap(Sequence(self.cache))
+            except MemoryError:
+                pass  # The source then goes with this object.
 
     def swap(self, Sequence other not None):
         check(pyllm_sequence_swap(self.pointer, other.pointer))

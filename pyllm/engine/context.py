@@ -15,6 +15,7 @@ from pyllm._runtime import Sequence
 from pyllm.arguments import TokensOrEmbeddings
 from pyllm.engine import states
 from pyllm.engine.adapter import Mix
+from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.history import History
 from pyllm.engine.identity import Identity, identify
 from pyllm.engine.network import Network
@@ -60,7 +61,8 @@ class Context:
             self._most_snapshots = usual if runner.settings.snapshots is None else runner.settings.snapshots
         self._lock = threading.RLock()
         self._user: object = None
-        self._is_closed = False
+        self._is_closed = self._is_torn = False
+        mend_after_forks(self)
 
     @property
     def n_ctx(self) -> int:
@@ -203,6 +205,8 @@ class Context:
     @contextlib.contextmanager
     def _use(self) -> Iterator[Runner]:
         me = object()
+        if self._is_torn:
+            raise StateError("the process was forked in the middle of a call to this context, so it cannot go on")
         try:
             with self._lock:
                 self._user = self._user or me
@@ -218,6 +222,9 @@ class Context:
                 self._user = None
             if self._is_closed:
                 self.close()
+
+    def _after_fork(self) -> None:
+        self._lock, self._is_torn = threading.RLock(), self._user is not None
 
     def _history(self, runner: Runner, seq: int) -> History:
         return self._histories.get(_number(seq)) or History(Sequence(runner.cache))

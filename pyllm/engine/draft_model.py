@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import time
@@ -174,8 +175,9 @@ class _Reader(Drafter):
         self._go_back(0)
 
     def close(self) -> None:
-        self._go_back(self._agreed())
-        self.bench.prefixes.add(Key.of((), self._request.tokens[: len(self._sequence)]), self._sequence)
+        with contextlib.suppress(OutOfMemoryError):  # A prefix only saves time.
+            self._go_back(self._agreed())
+            self.bench.prefixes.add(Key.of((), self._request.tokens[: len(self._sequence)]), self._sequence)
         self._sequence.clear()
 
     def _agreed(self) -> int:

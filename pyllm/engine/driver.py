@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple
 
+from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.job import Job
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.results import Chunk
@@ -30,6 +31,7 @@ class Driver:
         self._lock = threading.Lock()
         self._listeners: OrderedDict[Job, _Listener] = OrderedDict()
         self._thread: threading.Thread | None = None
+        mend_after_forks(self)
 
     async def read(self, job: Job) -> AsyncGenerator[Chunk]:
         """The chunks of a job, until it has finished. Leaving early cancels it."""
@@ -63,7 +65,7 @@ class Driver:
         with self._lock:
             self._listeners[job] = listener
             if self._thread is None or not self._thread.is_alive():
-                self._thread = threading.Thread(target=self._drive, name="pyllm steps", daemon=False)
+                self._thread = threading.Thread(target=self._drive, name="pyllm steps", daemon=_is_exiting())
                 try:
                     self._thread.start()
                 except RuntimeError as error:
@@ -81,13 +83,22 @@ class Driver:
 
     def _next_job(self) -> Job | None:
         """One that needs more steps. Without any, the thread retires."""
+        # An event loop in a daemon thread must not keep the process alive through this one, so a daemon takes over.
+        may_stay = threading.current_thread().daemon or not _is_exiting()
         with self._lock:
             while self._listeners:
                 job, listener = next(iter(self._listeners.items()))
-                if not job.is_computed and len(job.outbox) < _MOST_UNREAD and listener.events.is_running():
+                if may_stay and not job.is_computed and len(job.outbox) < _MOST_UNREAD and listener.events.is_running():
                     return job
                 del self._listeners[job]
                 if wake := job.on_news:  # So that it asks anew, if it is read again.
                     wake()
             self._thread = None
             return None
+
+    def _after_fork(self) -> None:
+        self._lock, self._listeners, self._thread = threading.Lock(), OrderedDict(), None
+
+
+def _is_exiting() -> bool:
+    return not threading.main_thread().is_alive()

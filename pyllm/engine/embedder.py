@@ -13,6 +13,7 @@ from pyllm import arguments
 from pyllm._graph import WHOLE_SEQUENCE
 from pyllm.arguments import TokensOrEmbeddings
 from pyllm.engine.adapter import Lora, parse_mix
+from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.options import CacheType, ContextSettings
 from pyllm.engine.pooler import Pooler
@@ -38,6 +39,7 @@ class Embedder:
         self._pooler: Pooler | None = None
         self._sees_ahead = False
         self._lock = threading.Lock()
+        mend_after_forks(self)
 
     def embed(
         self, texts: Texts, *, normalize: bool, pooling: str | None, truncate: bool, lora: Lora
@@ -87,6 +89,11 @@ class Embedder:
         """Calls that have begun run to their end."""
         with self._lock:
             self._network = self._pooler = None
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        if self._pooler and self._pooler.is_busy:
+            self._pooler = None
 
     def _open(self) -> tuple[Network, Pooler]:
         with self._lock:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ import numpy as np
 from pyllm.engine.activity import Activity
 from pyllm.engine.adapter import Mix
 from pyllm.engine.drafts import NGRAMS
+from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.job import Job
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
@@ -88,7 +88,8 @@ class Generator:
         self._runner: Runner | None = None
         self._loop: StepLoop | None = None
         self._driver: Driver | None = None
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
+        mend_after_forks(self)
 
     def complete(self, prompts: Sequence[object], shape: Shape, options: Mapping[str, Any]) -> Job:
         """Bad arguments raise at once. The work starts when the job is read."""
@@ -146,7 +147,6 @@ class Generator:
             return self._driver
 
     def close(self) -> None:
-        self._recover_from_fork()
         with self._lock:
             if self._loop is not None:
                 self._loop.close()
@@ -208,23 +208,25 @@ class Generator:
             raise UnsupportedError("a draft model cannot read another model's embeddings")
         # An encoder's input does not share its sequence with the completion.
         if len(prompt.tokens) > self._n_ctx - (self._decoder_start is None and settings.max_tokens > 0):
-            raise ContextFullError(
-                f"the prompt's {len(prompt.tokens)} tokens leave no room in a context of n_ctx={self._n_ctx}"
-            )
+            raise _too_long(len(prompt.tokens), self._n_ctx)
         return prompt
 
-    def _recover_from_fork(self) -> None:
-        """A child lacks the parent's other threads, so it leaves behind their requests and whatever they held."""
-        if self._process != os.getpid():
-            self._lock, self._process, self._driver = threading.Lock(), os.getpid(), None
-            if self._loop and not self._loop.is_idle:
-                self._runner = self._loop = None
+    def _after_fork(self) -> None:
+        """Leaves behind the parent's requests and whatever they held."""
+        self._lock, self._driver = threading.Lock(), None
+        if self._loop and not self._loop.is_idle:
+            self._runner = self._loop = None
 
     def _open(self) -> tuple[Runner, StepLoop]:
-        self._recover_from_fork()
         with self._lock:
             if self._make_runner is None:
                 raise StateError("the model is closed")
             self._runner = self._runner or self._make_runner()
             self._loop = self._loop or StepLoop(Scheduler(self._runner, self._batching))
             return self._runner, self._loop
+
+
+def _too_long(tokens: int, n_ctx: int) -> ContextFullError:
+    error = ContextFullError(f"the prompt's {tokens} tokens leave no room in a context of n_ctx={n_ctx}")
+    error._counts = tokens, n_ctx
+    return error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 
@@ -11,7 +12,7 @@ from pyllm._runtime import Sequence
 from pyllm.engine.adapter import Mix
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work
-from pyllm.errors import ArgumentError, UnsupportedError
+from pyllm.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 
 _SPACING = 256
 
@@ -115,7 +116,8 @@ class History:
                 self._entries = before
             raise
         if most_snapshots:  # Nothing could compute this point again.
-            self._add_snapshots([Sequence(runner.cache, self.sequence)], most_snapshots)
+            with contextlib.suppress(OutOfMemoryError):  # The shift has happened, and must not be tried again.
+                self._add_snapshots([Sequence(runner.cache, self.sequence)], most_snapshots)
 
     def _add_snapshots(self, snapshots: list[Sequence], most: int) -> None:
         self._snapshots += snapshots

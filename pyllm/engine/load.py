@@ -1,9 +1,11 @@
 """`pyllm.load`: from a source to a model that is ready to run."""
 
+import contextlib
+import functools
 import gc
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
@@ -111,9 +113,12 @@ def _filled(
     checkpoint = network.checkpoint
     # Packing runs without the GIL, so the tokenizer is built meanwhile.
     with ThreadPoolExecutor(1) as background:
-        building = background.submit(load_tokenizer, checkpoint.path, checkpoint.metadata)
+        build: Callable[[], Tokenizer | None]
+        build = functools.partial(load_tokenizer, checkpoint.path, checkpoint.metadata)
+        with contextlib.suppress(RuntimeError):  # The process is ending, or has no threads left.
+            build = background.submit(build).result
         load_weights(network.weights.claims.values(), backend, **loading)
-        tokenizer = building.result()
+        tokenizer = build()
     # A text model's folder may keep a multimodal sibling's placeholder for images, which no text encodes to.
     if tokenizer and tokenizer.vocab_size > network.config.vocabulary_size + _ends_in_placeholder(tokenizer):
         message = (

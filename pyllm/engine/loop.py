@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
 from pyllm.engine.activity import Activity
+from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.job import Job
 from pyllm.engine.results import Chunk, Completion
 from pyllm.engine.scheduler import Scheduler
@@ -35,6 +36,7 @@ class StepLoop:
         self._lock = threading.RLock()
         self._turn: _Turn | None = None
         self._errands: dict[Callable[[Scheduler], None], None] = {}  # A set, in order.
+        mend_after_forks(self)
 
     @property
     def is_idle(self) -> bool:
@@ -117,6 +119,10 @@ class StepLoop:
             raise StateError("generation cannot start from within one of its own steps")
         with turn.gate:
             pass
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._errands = {}
 
     def _read(self, job: Job) -> Iterator[Chunk]:
         with job.reading() as take:

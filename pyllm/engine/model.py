@@ -26,6 +26,7 @@ from pyllm.engine.context import Context
 from pyllm.engine.draft_model import DraftModel
 from pyllm.engine.drafts import NGRAMS
 from pyllm.engine.embedder import Embedder, Texts
+from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.generator import Generator, Shape
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Observer, OnEval, Patterns, checked_patterns
@@ -76,6 +77,7 @@ class Model(Calls):
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
         self._lock = threading.Lock()
+        mend_after_forks(self)
 
     @property
     def architecture(self) -> str:
@@ -329,6 +331,9 @@ class Model(Calls):
         if not isinstance(draft, str) or draft != "ngram":
             raise ArgumentError(f'draft must be "ngram" or a loaded model, not {reprlib.repr(draft)}')
         return {**options, "draft": NGRAMS}
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
 
     def _open_network(self) -> Network:
         if (network := self._network) is None:

@@ -34,6 +34,10 @@ class Pooler:
         self._heads: dict[Layer, _HeadProgram] = {}
         self._lock = threading.Lock()
 
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
     def run(self, texts: list[Text], pooling: str, head: Layer | None, adapters: Mix) -> Iterator[NDArray[np.float32]]:
         """Yields the rows for a group of texts at a time: one for each text or, without pooling, for each token."""
         for group in _groups(texts, self._runner.settings.batch_size):

@@ -1,5 +1,6 @@
 """Decides what each step computes: who runs, what they share, and who gives way when memory is short."""
 
+import contextlib
 import time
 from collections import deque
 
@@ -110,7 +111,8 @@ class Scheduler:
             seat = self._seats.pop(request)
             seat.settle()
             if request.is_shareable:
-                self._prefixes.add(request.key(len(seat.sequence)), seat.sequence)
+                with contextlib.suppress(OutOfMemoryError):  # A prefix only saves time.
+                    self._prefixes.add(request.key(len(seat.sequence)), seat.sequence)
             seat.leave()
             self._capacity, self._is_frugal, self._most_tokens = min(self._capacity + 1, self._parallel), False, None
 
@@ -126,7 +128,10 @@ class Scheduler:
             request = self._waiting[0]
             request.start()
             if not request.is_over:
-                self._seats[request] = Seat(request, self._runner)
+                try:
+                    self._seats[request] = Seat(request, self._runner)
+                except OutOfMemoryError as error:
+                    request.fail(error)
             self._waiting.popleft()
 
     def _call_up(self, job: Job) -> None:
@@ -184,11 +189,12 @@ class Scheduler:
 
     def _hand_out(self, leader: Seat, snapshots: list[Sequence]) -> None:
         for snapshot in snapshots:
-            if leader.request.is_shareable and self._runner.cache.forgets:
-                self._prefixes.add(leader.request.key(len(snapshot)), snapshot)
-            for seat in self._seats.values():
-                if seat.leader is leader and seat.awaited == len(snapshot):
-                    seat.sequence.swap(Sequence(self._runner.cache, snapshot))
+            with contextlib.suppress(OutOfMemoryError):  # Whoever gets none reads the tokens itself.
+                if leader.request.is_shareable and self._runner.cache.forgets:
+                    self._prefixes.add(leader.request.key(len(snapshot)), snapshot)
+                for seat in self._seats.values():
+                    if seat.leader is leader and seat.awaited == len(snapshot):
+                        seat.sequence.swap(Sequence(self._runner.cache, snapshot))
             snapshot.clear()
 
     def _fill_batch(self) -> dict[Seat, Work]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from pyllm import arguments
 from pyllm._runtime import Samplers, Sampling, Sequence
 from pyllm.engine.adapter import Mix
+from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.network import Network
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work, parse_input
@@ -32,6 +33,7 @@ class Scorer:
         self._make_runner: Callable[[], Runner] | None = make_runner
         self._runner: Runner | None = None
         self._lock = threading.Lock()
+        mend_after_forks(self)
 
     def score(self, prompt: object, candidates: Items[object], adapters: Mix) -> NDArray[np.float64]:
         if self._unmasks:
@@ -54,6 +56,10 @@ class Scorer:
 
     def close(self) -> None:
         self._make_runner = self._runner = None
+
+    def _after_fork(self) -> None:
+        if self._lock.locked():
+            self._lock, self._runner = threading.Lock(), None
 
     def _checked(self, index: int, ids: object, prompt_length: int) -> NDArray[np.int32]:
         if isinstance(ids, Items | np.ndarray) and len(ids) == 0:

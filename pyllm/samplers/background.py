@@ -36,7 +36,10 @@ class _Helper:
         self._thread: threading.Thread | None = None
 
     def submit(self, task: Task) -> None:
+        if not threading.main_thread().is_alive():  # A daemon's work must not keep the process alive through this.
+            return
         if self._thread is None or not self._thread.is_alive():
+            self._tasks = queue.SimpleQueue()  # After a fork, the old one may have a task that is locked for good.
             self._thread = threading.Thread(target=self._serve, name="pyllm masks", daemon=False)
             try:
                 self._thread.start()
