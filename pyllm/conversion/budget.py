@@ -20,7 +20,7 @@ _SMALL_TYPES = ["IQ4_NL", "Q4_1", "Q5_0", "Q5_1", "Q8_0"]
 _SAMPLE_VALUES, _SAMPLE_MATRICES = 1 << 16, 8
 
 # The divergence that each role causes for the same relative error, with importance and without.
-# docs/quantization.md has the method.
+# docs/quantizing.md has the method.
 _HARM = {
     Role.VALUES: (2.0, 5.0),
     Role.KEYS: (2.0, 1.1),

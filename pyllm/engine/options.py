@@ -32,7 +32,7 @@ class DetailedOptions(TypedDict, total=False):
 class ContextOptions(DetailedOptions, total=False):
     """The keyword options of `Model.context`. Given to `load`, they are the defaults, and `generate` uses them too.
 
-    None leaves an option as it was. docs/contexts.md describes each.
+    None leaves an option as it was. docs/sequences.md describes each.
     """
 
     n_ctx: int | None
