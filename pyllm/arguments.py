@@ -1,10 +1,12 @@
 """Checks of what callers pass, with errors that name the argument."""
 
 import contextlib
+import inspect
 import math
 import os
 import reprlib
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -52,6 +54,15 @@ def function(name: str, value: _Function) -> _Function:
     if value is not None and not callable(value):
         raise ArgumentError(f"{name} must be a function, not {reprlib.repr(value)}")
     return value
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """That of a caller's function, whose annotations may name what exists only for a type checker."""
+    if sys.version_info >= (3, 14):  # These evaluate annotations only when something reads them.
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def file_path(name: str, value: object) -> Path:

@@ -36,7 +36,7 @@ def exported(module_name):
     for name in getattr(module, "__all__", own):
         yield f"{module_name}.{name}", (value := getattr(module, name))
         for base in getattr(value, "__mro__", ()):
-            members = [*vars(base), *vars(base).get("__annotations__", ())] if "pyllm" in base.__module__ else ()
+            members = [*vars(base), *inspect.get_annotations(base)] if "pyllm" in base.__module__ else ()
             for member in members:
                 if member[0] != "_" or member == "__call__":
                     yield f"{module_name}.{name}.{member}", inspect.getattr_static(value, member, None)

@@ -1,6 +1,5 @@
 """Python callables as samplers."""
 
-import inspect
 import reprlib
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pyllm._runtime import Chain
+from pyllm.arguments import signature_of
 from pyllm.errors import ArgumentError, SamplingError
 
 LogitsFunction: TypeAlias = Callable[..., ArrayLike | None]
@@ -46,7 +46,7 @@ def as_logits(values: NDArray[np.generic]) -> NDArray[np.float32]:
 
 def _can_take(function: LogitsFunction, count: int) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * count)
+        signature_of(function).bind(*[None] * count)
     except TypeError:
         return False
     except ValueError:  # Some built-in functions do not say.

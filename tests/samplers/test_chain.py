@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -74,6 +75,12 @@ def test_a_chain_changes_like_a_list_and_keeps_its_history():
     assert chain.sample(logits) == 3
     del chain[1]
     assert list(chain) == [LogitBias({3: 5}), TopK(2), Greedy()] and len(chain) == 3
+
+
+def test_a_function_may_be_annotated_for_a_type_checker_alone():
+    missing, functions = "Missing" if sys.version_info >= (3, 14) else "'Missing'", {}
+    exec(f"def negated(logits: {missing}): return -logits", functions)
+    assert SamplerChain([functions["negated"], Greedy()]).sample([3, 1, 2]) == 1
 
 
 def test_without_a_chooser_it_gives_the_candidates():

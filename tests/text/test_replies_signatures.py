@@ -3,6 +3,7 @@ import datetime
 import enum
 import functools
 import json
+import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NewType, NotRequired, Optional, TypedDict
 
@@ -116,6 +117,14 @@ def test_a_whole_definition():
         "description": "Tells the weather.",
         "parameters": {"type": "object", "properties": properties, "required": ["place", "day"]},
     }
+
+
+def test_only_the_annotations_of_parameters_have_to_exist():
+    missing, functions = "Missing" if sys.version_info >= (3, 14) else "'Missing'", {}
+    exec(f"def returns(a: int) -> {missing}: ...\ndef takes(a: {missing}): ...", functions)
+    assert parameters(functions["returns"])["properties"] == {"a": {"type": "integer"}}
+    with pytest.raises(ArgumentError, match=r"cannot be evaluated.*Missing"):
+        parameters(functions["takes"])
 
 
 def test_methods_classes_and_open_keywords():

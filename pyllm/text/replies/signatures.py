@@ -14,6 +14,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
+from pyllm.arguments import signature_of
 from pyllm.errors import ArgumentError
 from pyllm.text.replies.docstrings import parse_docstring
 
@@ -58,7 +59,7 @@ def describe_function(function: Callable[..., Any], where: str) -> dict[str, Any
 def _parameters(function: Callable[..., Any], target: Any, where: str) -> tuple[list[_Field], _Field | None]:
     """The named parameters, and the one that takes any other keyword."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{where} has no signature to read: {error}") from error
     module = sys.modules.get(getattr(target, "__module__", ""))
@@ -92,8 +93,8 @@ def _hints(owner: Any, where: str, names: dict[str, Any] | None = None) -> dict[
 def _docstring(target: Any) -> str | None:
     if not isinstance(target, type):
         return inspect.getdoc(target)
-    # A class without one inherits its base's, or is given its own signature.
-    docstring: str | None = vars(target).get("__doc__")
+    # `getdoc` would give a base's to a class without one. A dataclass is given its own signature.
+    docstring = target.__doc__
     return None if not docstring or docstring.startswith(f"{target.__name__}(") else docstring
 
 
