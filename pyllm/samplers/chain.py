@@ -154,6 +154,17 @@ class SamplerChain:
     def __deepcopy__(self, _: object) -> SamplerChain:
         return self.clone()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what the core and the grammars have built, which the next use builds again from the history."""
+        memory = self._memory.history.tolist(), self._memory.draw, self._memory.state
+        slots = [replace(slot, progress=None) for slot in self._slots]
+        return vars(self) | {"_memory": memory, "_slots": slots, "_pipeline": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        history, draw, chooser_state = state["_memory"]
+        vars(self).update(state, _memory=Chain(history))
+        self._memory.draw, self._memory.state = draw, chooser_state
+
     def __repr__(self) -> str:
         return f"SamplerChain([{', '.join(map(str, self._slots))}])"
 

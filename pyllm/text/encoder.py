@@ -33,6 +33,10 @@ class Encoder:
         # The unknown token stands for text that has no other, so it is the one control token that text may yield.
         self._forbidden = set(vocabulary.controls.values()) - (set(vocabulary.ids_of("unk")) - vocabulary.end_ids)
 
+    def __reduce__(self) -> tuple[type["Encoder"], tuple[Vocabulary]]:
+        """A pickled pipeline forgets that it must take control strings as text, so a copy builds its own."""
+        return Encoder, (self._vocabulary,)
+
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         """The ids of a text whose control strings are all tokens, or all text."""
         if parse_special:

@@ -1,6 +1,7 @@
 """`SamplerChain` on the host."""
 
 import copy
+import pickle
 import re
 import sys
 
@@ -50,9 +51,15 @@ def test_a_clone_goes_on_as_the_chain_does_and_apart_from_it(tokenizer):
     chain = SamplerChain([Grammar(regex="([a-m][n-z])*!"), Penalties(1.5), XTC(0.5), MirostatV2()], tokenizer=tokenizer)
     rows = [np.where(np.arange(VOCAB_SIZE) == ord("!"), -np.inf, row) for row in ROWS]
     drawn(chain, rows[:7])
-    twins = chain.clone(), copy.copy(chain), copy.deepcopy(chain)
+    twins = chain.clone(), copy.copy(chain), copy.deepcopy(chain), pickle.loads(pickle.dumps(chain))
     expected = drawn(chain, rows)
-    assert [drawn(twin, rows) for twin in twins] == [expected] * 3
+    assert [drawn(twin, rows) for twin in twins] == [expected] * 4
+
+
+def test_a_pickle_keeps_functions_and_tells_the_prompt_from_the_text(tokenizer):
+    chain = SamplerChain([np.negative, DRY(2), Penalties(presence=3), Dist()], tokenizer=tokenizer)
+    chain.reset(prompt=drawn(chain.clone(), ROWS[:9]))
+    assert drawn(pickle.loads(pickle.dumps(chain))) == drawn(chain)
 
 
 def test_reset_forgets_everything_but_given_seeds():

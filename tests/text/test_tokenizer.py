@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -238,3 +239,10 @@ def test_threads_do_not_disturb_each_other(bpe):
 def test_importing_is_light():
     code = "import sys, pyllm.text; print({'tokenizers', 'jinja2'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_a_pickled_tokenizer_still_takes_control_strings_as_text(bpe, spm):
+    for tokenizer in (bpe, spm):
+        twin, text = pickle.loads(pickle.dumps(tokenizer)), f"Hello {tokenizer.piece(tokenizer.eos_id)} there"
+        assert twin.encode(text) == tokenizer.encode(text)
+        assert twin.encode(text, parse_special=True) == tokenizer.encode(text, parse_special=True)
