@@ -11,6 +11,10 @@ from collections.abc import Iterator
 from pyllm.cli.terminal import note
 from pyllm.errors import Error, ModelWarning
 
+# Windows has neither SIGPIPE nor SIGHUP.
+_BROKEN_PIPE_STATUS = 141
+_ENDINGS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
@@ -25,7 +29,7 @@ def reported() -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         _discard_output()
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_BROKEN_PIPE_STATUS)
     except Error as error:
         note(f"error: {error}")
         sys.exit(1)
@@ -38,7 +42,7 @@ def reported() -> Iterator[None]:
 @contextlib.contextmanager
 def unwinding() -> Iterator[None]:
     """Lets a command remove its unfinished files when it is told to end, or its terminal closes."""
-    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    numbers = [each for each in _ENDINGS if signal.getsignal(each) == signal.SIG_DFL]
     for number in numbers:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:

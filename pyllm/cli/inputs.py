@@ -26,8 +26,8 @@ def read_piped() -> str:
     """All of standard input, or nothing if that is a terminal or closed."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
-    # A parent process may leave us a pipe that it never closes, which would look like a hang.
-    if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+    # A parent process may leave us a pipe that it never closes, which would look like a hang. Windows cannot tell.
+    if sys.platform != "win32" and not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
         note("note: waiting for standard input to end; if there is none, add </dev/null")
     return _decode(sys.stdin.buffer.read(), "standard input")
 
