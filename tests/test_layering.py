@@ -10,7 +10,7 @@ from tests.support.models import write_gguf
 
 ROOT = Path(__file__).parents[1]
 
-# Lowest first. A part may use those of lower levels.
+# Lowest first. A part may use those of lower levels. Everything in the core may include the public header.
 C_LEVELS = [
     {"include"},
     {"base"},
@@ -43,6 +43,18 @@ def level_of(part, levels):
     return found[0]
 
 
+def test_the_manual_lists_these_layers_in_this_order():
+    section = (ROOT / "docs/architecture.md").read_text().partition("## Layers")[2].partition("\n## ")[0]
+    rows = re.findall(r"(?m)^\| (`.+?) \|", section)
+    for top, levels in [("pyllm", PYTHON_LEVELS), ("csrc", C_LEVELS)]:
+        listed = [parts for row in rows if (parts := re.findall(rf"`{top}/(\w+)`", row))]
+        folders = {path.name for path in (ROOT / top).iterdir() if path.is_dir()} - {"__pycache__", "include"}
+        assert {part for parts in listed for part in parts} == folders
+        numbers = [level_of(part, levels) for parts in listed for part in parts]
+        assert numbers == sorted(numbers, reverse=True)
+        assert all(len({level_of(part, levels) for part in parts}) == 1 for parts in listed)
+
+
 def c_sources():
     """Each file's path, top folder and text."""
     paths = [path for path in (ROOT / "csrc").rglob("*") if path.suffix in {".c", ".h", ".cpp", ".hpp", ".cu", ".cuh"}]
@@ -63,6 +75,11 @@ def test_c_includes_point_one_way():
             allowed |= {used, folder} <= {"graph", "memory", "quant"}
             assert allowed, f"{path} includes {header}"
             assert folder != "bind" or used in {"bind", "include"}, f"{path} goes round pyllm.h to {header}"
+
+
+def test_the_runtime_knows_only_the_public_header():
+    sources = "".join(path.read_text() for path in (ROOT / "pyllm/_runtime").glob("*.p[xy][dix]"))
+    assert set(re.findall(r'extern from "(.+?)"', sources)) == {"pyllm.h"}
 
 
 def imported_parts(path):
@@ -115,7 +132,8 @@ def test_importing_the_package_imports_nothing_heavy():
     modules = modules_after("pass")
     assert "pyllm" in modules
     assert not modules & {"tokenizers", "jinja2", "huggingface_hub", "torch", "transformers", "rich", "typer"}
-    assert not modules & {*ON_DEMAND, "pyllm.text.replies.reply"}
+    assert not modules & {*ON_DEMAND, "pyllm.text.replies.reply", "pyllm.conversion", "asyncio"}
+    assert "pyllm.conversion.files" in modules_after("assert 'quantize' in dir(pyllm); from pyllm import quantize")
 
 
 def test_grammars_and_call_formats_wait_for_a_call_that_needs_them(tmp_path):
