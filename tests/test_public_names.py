@@ -12,8 +12,8 @@ import pytest
 import typer
 
 from pyllm.cli import application
+from pyllm.engine.generate_options import ChatOptions
 from pyllm.engine.options import ContextOptions
-from pyllm.engine.sampling import ChatOptions
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_names.txt")

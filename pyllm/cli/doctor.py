@@ -9,7 +9,7 @@ from pyllm._graph import default_threads, describe_gpu, gpu_count, instruction_s
 from pyllm.cli import machine
 from pyllm.cli.options import AsJson
 from pyllm.cli.terminal import printable, write, write_facts, write_json
-from pyllm.engine.devices import FIRST_GPU, device_name, size
+from pyllm.engine.devices import FIRST_GPU, device_name, format_bytes
 from pyllm.engine.gpus import GPU_ERRORS, cuda_build, pass_self_test
 from pyllm.engine.options import default_backend
 from pyllm.errors import DeviceError, UnsupportedError
@@ -57,7 +57,7 @@ def doctor(as_json: AsJson = False) -> None:
                 "chosen": chosen or "none",
                 "PYLLM_ISA": facts["PYLLM_ISA"] or "not set",
                 "threads": f"{facts['threads']} by default, of {os.cpu_count()} logical CPUs",
-                "memory": size(memory_bytes()),
+                "memory": format_bytes(memory_bytes()),
                 "huge pages": _HUGE_PAGES.get(pages, pages),
                 "PYLLM_DEVICE": facts["PYLLM_DEVICE"] or "not set",
                 **_cuda_lines(cuda),
@@ -101,6 +101,6 @@ def _cuda_lines(cuda: Mapping[str, Any]) -> dict[str, str | None]:
     for gpu in cuda["gpus"]:
         lines[gpu["device"]] = gpu["problem"] or "passed the self-test"
         if "name" in gpu:
-            memory = f"{size(gpu['free_bytes'])} free of {size(gpu['total_bytes'])}"
+            memory = f"{format_bytes(gpu['free_bytes'])} free of {format_bytes(gpu['total_bytes'])}"
             lines[gpu["device"]] = f"{gpu['name']}, sm_{gpu['major']}{gpu['minor']}, {memory}; {lines[gpu['device']]}"
     return lines

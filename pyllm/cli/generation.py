@@ -13,7 +13,7 @@ from typer import Option
 from pyllm import Adapter, Model
 from pyllm.cli.inputs import read_file
 from pyllm.cli.options import Loading, pairs
-from pyllm.engine.sampling import GenerateOptions
+from pyllm.engine.generate_options import GenerateOptions
 from pyllm.errors import ArgumentError
 
 

@@ -14,7 +14,7 @@ from pyllm._runtime import Cache
 from pyllm.cli.devices import Devices
 from pyllm.cli.options import AsJson, Memory, Source
 from pyllm.cli.terminal import printable, write, write_facts, write_json, write_table
-from pyllm.engine.devices import DeviceRequest, size
+from pyllm.engine.devices import DeviceRequest, format_bytes
 from pyllm.engine.fitting import fit
 from pyllm.engine.gpus import find_gpus
 from pyllm.engine.network import Entry, Network
@@ -139,14 +139,14 @@ def _clipped(text: str) -> str:
 
 def _show(report: Mapping[str, Any], placement: Placement | None) -> None:
     facts = {name: report[name] for name in ("name", "architecture", "path")}
-    facts["file"] = f"{size(report['file_bytes'])}, {report['format']}"
+    facts["file"] = f"{format_bytes(report['file_bytes'])}, {report['format']}"
     if report["parameters"]:
         facts |= {"parameters": f"{report['parameters']:,}", "bits per weight": f"{report['bits_per_weight']:.2f}"}
     if report["vocabulary_size"]:
         facts["vocabulary"] = f"{report['vocabulary_size']:,} tokens"
     if cache := report["cache"]:
-        full = f"{size(cache['bytes'])} for {cache['tokens']:,} tokens"
-        facts["cache"] = f"{size(cache['bytes_per_token'])} per token, {full}, in {cache['type']}"
+        full = f"{format_bytes(cache['bytes'])} for {cache['tokens']:,} tokens"
+        facts["cache"] = f"{format_bytes(cache['bytes_per_token'])} per token, {full}, in {cache['type']}"
     write_facts(facts | {"cannot run": report["problem"]})
     if placement:
         write(printable(f"\n{placement}\n"))
@@ -156,7 +156,7 @@ def _show(report: Mapping[str, Any], placement: Placement | None) -> None:
     if report["tensor_types"]:
         write("\n")
         rows = [
-            (name, str(totals["tensors"]), f"{totals['parameters']:,}", size(totals["weight_bytes"]))
+            (name, str(totals["tensors"]), f"{totals['parameters']:,}", format_bytes(totals["weight_bytes"]))
             for name, totals in report["tensor_types"].items()
         ]
         write_table(rows, header=("type", "tensors", "parameters", "size"))

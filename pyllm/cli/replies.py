@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pyllm import Chunk, Model, Usage
 from pyllm.cli.generation import TemplateOptions
 from pyllm.cli.terminal import aside, note, write
-from pyllm.engine.sampling import GenerateOptions
+from pyllm.engine.generate_options import GenerateOptions
 from pyllm.text import encode_chat, encode_prompt
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, cast
 from typer import Option
 
 from pyllm.cli.inputs import read_file
-from pyllm.engine.sampling import GenerateOptions
+from pyllm.engine.generate_options import GenerateOptions
 from pyllm.errors import ArgumentError
 
 _BIAS = re.compile(r"(\d{1,10})(?:[=:]|(?=[+-]))(.+)", re.ASCII)

@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 
 from pyllm import Completion, Model, arguments
-from pyllm.cluster.tasks import Result, Row, Task, is_absent
-from pyllm.cluster.workers import LoraSources
-from pyllm.engine.sampling import ChatOptions, ReplyOptions, _no_such_option, among
-from pyllm.errors import ArgumentError, Error, UnsupportedError
+from pyllm.cluster.tasks import LoraSources, Result, Row, Task, is_absent
+from pyllm.engine.generate_options import ChatOptions, ReplyOptions, among, no_such_option
+from pyllm.errors import ArgumentError, Error, TemplateError, UnsupportedError
+from pyllm.text.chat import Chat
 
 _LOGPROB = [("token", pa.int32()), ("logprob", pa.float64())]
 _OUTPUTS = pa.schema(
@@ -54,10 +54,8 @@ class Generation(Task):
     ) -> None:
         inputs = ["prompt", "messages"] if column is None else [column]
         super().__init__(inputs, _OUTPUTS, prefix=prefix, batch_rows=batch_rows, lora=lora)
-        if system is not None and not isinstance(system, str):
-            raise ArgumentError(f"system must be a string, not {reprlib.repr(system)}")
-        self._system, self._chats = system, arguments.flag("chat", chat) or system is not None
-        self._row_options = _OPTIONS - self.fields if arguments.flag("row_options", row_options) else set()
+        self._system, self._chats = _checked_system(system), arguments.flag("chat", chat) or system is not None
+        self._row_options = {*_OPTIONS, "system"} - self.fields if arguments.flag("row_options", row_options) else set()
         self.fields |= self._row_options
         # It is drawn here, so that every worker and every retry has the same.
         self._seed = secrets.randbits(64) if seed is None else arguments.integer("seed", seed, 0, 2**64 - 1)
@@ -65,16 +63,27 @@ class Generation(Task):
         if self._options.get("draft", "ngram") != "ngram":
             raise UnsupportedError('a job takes only draft="ngram"')
         for name in options.keys() - _OPTIONS:  # The values depend on the model, so the workers check those.
-            raise ArgumentError(_no_such_option(name))
+            raise ArgumentError(no_such_option(name))
 
     def _try_options(self, model: Model) -> None:
         options: dict[str, Any] = self._options | {"seed": 0, "lora": self._adapters}
         of_chat = among(ReplyOptions, options)
         # A stream is checked at once, and computes nothing until it is read.
         model.generate([0], stream=True, **{name: options[name] for name in options.keys() - of_chat.keys()})
-        if self._chats:
-            template: dict[str, Any] = {name: of_chat.get(name) for name in ("chat_template", "template_args")}
-            model.chat([{"role": "user", "content": "Hi"}], stream=True, max_tokens=0, **template)
+        if self._chats or of_chat:
+            self._try_chatting(model, of_chat)
+
+    def _try_chatting(self, model: Model, options: Mapping[str, Any]) -> None:
+        # These make sense only with a row's own messages, or its own tools.
+        left_out = {"continue_final_message"} | (set() if "tools" in options else {"tool_choice"})
+        tried = {name: value for name, value in options.items() if name not in left_out}
+        if "chat_template" in options:
+            Chat(model.tokenizer, options["chat_template"], None, None, parse_special=False)
+        try:
+            model.chat([{"role": "user", "content": "Hi"}], stream=True, max_tokens=0, **tried)
+        except TemplateError:
+            if self._chats:  # Otherwise rows bring their own messages, which may be as the template demands.
+                raise
 
     def _compute(self, model: Model, rows: Sequence[Row]) -> list[Result]:
         async def together() -> list[Result]:
@@ -86,7 +95,7 @@ class Generation(Task):
         try:
             fields = {name: value for name, value in row.fields.items() if not is_absent(value)}
             options = {"seed": self._seed_of(row), **self._options, **self._options_of(fields), "lora": self._adapters}
-            given, is_chat = self._input_of(fields)
+            given, is_chat = self._input_of(fields, _checked_system(options.pop("system", self._system)))
             completion = await (model.achat(given, **options) if is_chat else model.agenerate(given, **options))
         except Error as error:
             return error
@@ -97,16 +106,19 @@ class Generation(Task):
         return int.from_bytes(hashlib.sha256(f"{self._seed} {row.key}".encode()).digest()[:8]) >> 11
 
     def _options_of(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        options = {name: _decoded(name, fields[name]) for name in fields.keys() & self._row_options}
+        names = [name for name in fields.keys() & self._row_options if fields[name] != ""]  # An empty cell.
+        options = {name: _decoded(name, fields[name]) for name in names}
         for name in options.keys() & _OF_THE_JOB:
             raise ArgumentError(f"{name} is an option of the whole job, and not of a row")
         if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are strings.
             options["logit_bias"] = {_token(key): bias for key, bias in biases.items()}
         return _supported(options)
 
-    def _input_of(self, fields: Mapping[str, Any]) -> tuple[Any, bool]:
+    def _input_of(self, fields: Mapping[str, Any], system: str | None) -> tuple[Any, bool]:
         """A prompt or messages, and whether it is the latter."""
         names = [name for name in self.inputs if name in fields]
+        names = [name for name in names if fields[name] not in ("", [])] or names[:1]
+        chats = self._chats or system is not None
         if len(names) != 1:
             found = f"both {' and '.join(map(repr, names))}" if names else f"no {' or '.join(map(repr, self.inputs))}"
             raise ArgumentError(f"the row has {found}")
@@ -117,16 +129,22 @@ class Generation(Task):
             raise ArgumentError(
                 f"messages must be a list of objects with a role and content, not {reprlib.repr(given)}"
             )
-        elif self._chats and isinstance(given, str):
+        elif chats and isinstance(given, str):
             messages = [{"role": "user", "content": given}]
-        elif not self._chats and (isinstance(given, str) or _are_ids(given)):
+        elif not chats and (isinstance(given, str) or _are_ids(given)):
             return given, False
         else:
-            kinds = "text or messages" if self._chats else "text, token ids or messages"
+            kinds = "text or messages" if chats else "text, token ids or messages"
             raise ArgumentError(f"{name} must be {kinds}, not {reprlib.repr(given)}")
-        if self._system is not None and messages[0].get("role") != "system":
-            messages = [{"role": "system", "content": self._system}, *messages]
+        if system is not None and messages[0].get("role") != "system":
+            messages = [{"role": "system", "content": system}, *messages]
         return messages, True
+
+
+def _checked_system(system: object) -> str | None:
+    if not isinstance(system, str | None):
+        raise ArgumentError(f"system must be a string, not {reprlib.repr(system)}")
+    return system
 
 
 def _supported(options: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyllm import Model, _runtime
 from pyllm.debug.comparison import layers_of
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.devices import device_name
 from pyllm.engine.program import Timing
 from pyllm.engine.runner import Runner
@@ -54,7 +54,7 @@ class Total(NamedTuple):
 Steps = list[list[Stage]]
 
 
-def profile(model: Model, prompt: int, steps: int, *, fuse: bool = True, adapters: Mix = ()) -> dict[str, Steps]:
+def profile(model: Model, prompt: int, steps: int, *, fuse: bool = True, adapters: AdapterMix = ()) -> dict[str, Steps]:
     """The steps of a prompt of random tokens, and of decoding after it. A first run, which is not kept, warms up."""
     network, settings, taken = model._open_network(), model._settings, Steps()
     if prompt + steps > settings.n_ctx:

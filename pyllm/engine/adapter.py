@@ -45,7 +45,7 @@ class Adapter:
 Lora: TypeAlias = Adapter | Sequence[Adapter] | Mapping[Adapter, float] | None
 """What `lora=` takes."""
 
-Mix: TypeAlias = tuple[tuple[Factors, float], ...]
+AdapterMix: TypeAlias = tuple[tuple[Factors, float], ...]
 """The adapters of a sequence with their scales, none of which is 0."""
 
 
@@ -68,7 +68,7 @@ def scales_of(lora: object) -> dict[Adapter, float]:
     return {each: checked_scale(lora[each]) if isinstance(lora, Mapping) else each.scale for each in adapters}
 
 
-def parse_mix(lora: object) -> Mix:
+def parse_mix(lora: object) -> AdapterMix:
     """Equal choices give equal results, however they are spelled."""
     mix = []
     for adapter, scale in scales_of(lora).items():

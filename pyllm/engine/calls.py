@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias, Unpack, overload
 
 from pyllm import arguments
 from pyllm.arguments import TokensOrEmbeddings
+from pyllm.engine.generate_options import ChatOptions, GenerateOptions
 from pyllm.engine.generator import Generator, Shape
 from pyllm.engine.job import Job
 from pyllm.engine.results import Chunk, Completion
-from pyllm.engine.sampling import ChatOptions, GenerateOptions
 
 Prompt: TypeAlias = str | TokensOrEmbeddings
 Messages: TypeAlias = Sequence[Mapping[str, Any]]

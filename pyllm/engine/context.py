@@ -14,7 +14,7 @@ from pyllm._graph import WHOLE_SEQUENCE
 from pyllm._runtime import Sequence
 from pyllm.arguments import TokensOrEmbeddings
 from pyllm.engine import states
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.history import History
 from pyllm.engine.identity import Identity, identify
@@ -41,7 +41,12 @@ class Context:
     """
 
     def __init__(
-        self, network: Network, runner: Runner, tokenizer: Tokenizer | None, observer: Observer | None, adapters: Mix
+        self,
+        network: Network,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        observer: Observer | None,
+        adapters: AdapterMix,
     ) -> None:
         self._tokenizer = tokenizer
         self._runner: Runner | None = runner

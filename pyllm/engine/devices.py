@@ -26,7 +26,7 @@ def device_name(device: int) -> str:
     return "cpu" if device == CPU else f"cuda:{device - FIRST_GPU}"
 
 
-def size(count: float) -> str:
+def format_bytes(count: float) -> str:
     """A number of bytes, such as "1.5 GiB"."""
     units = ["B", "KiB", "MiB", "GiB", "TiB"]
     power = sum(count >= 1024**power for power in range(1, len(units)))

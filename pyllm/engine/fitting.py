@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from pyllm._graph import CPU, describe_gpu
-from pyllm.engine.devices import DeviceRequest, device_name, size
+from pyllm.engine.devices import DeviceRequest, device_name, format_bytes
 from pyllm.engine.footprint import Bytes, Footprint, weight_bytes
 from pyllm.engine.gpus import Gpus
 from pyllm.engine.layout import Layout, Stack
@@ -122,9 +122,9 @@ class _Fitter:
         footprint = Footprint(self._network, self.settings)
         needs = self._needs(footprint, length)
         problems = [
-            f"{size(sum(need) + self._margins[device])} on {device_name(device)}, where {size(self._free[device])} is "
-            f"free ({size(need.weights)} of weights, {size(need.cache)} of cache for {length:,} tokens, "
-            f"and {size(need.buffers + self._margins[device])} of buffers)"
+            f"{format_bytes(sum(need) + self._margins[device])} on {device_name(device)}, where {format_bytes(self._free[device])} is "
+            f"free ({format_bytes(need.weights)} of weights, {format_bytes(need.cache)} of cache for {length:,} tokens, "
+            f"and {format_bytes(need.buffers + self._margins[device])} of buffers)"
             for device, need in needs.items()
             if sum(need) > self._room(device)
         ]
@@ -163,7 +163,9 @@ class _Fitter:
         return int(min(limit, on_host))
 
     def describe_free(self) -> str:
-        free = " and ".join(f"the {size(free)} free on {device_name(device)}" for device, free in self._free.items())
+        free = " and ".join(
+            f"the {format_bytes(free)} free on {device_name(device)}" for device, free in self._free.items()
+        )
         return f"{free}, with the cache for n_ctx={self.settings.n_ctx}"
 
     def _filled(self, length: int, count: int, **spared: Any) -> Layout:

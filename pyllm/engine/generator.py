@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from pyllm.engine.activity import Activity
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.drafts import NGRAMS
 from pyllm.engine.forks import mend_after_forks
+from pyllm.engine.generate_options import GenerateSettings, ReplyOptions, among
 from pyllm.engine.job import Job
 from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
@@ -22,7 +23,6 @@ from pyllm.engine.options import Batching
 from pyllm.engine.prefix_states import PrefixStates
 from pyllm.engine.request import Prompt, Request
 from pyllm.engine.runner import Runner
-from pyllm.engine.sampling import GenerateSettings, ReplyOptions, among
 from pyllm.engine.scheduler import Scheduler
 from pyllm.engine.transcript import Transcript
 from pyllm.engine.work import parse_input
@@ -123,7 +123,7 @@ class Generator:
             openings.append(_Opening(self._checked(reply.prompt, settings), constraints, make_reader, continued))
         return self._job(openings, shape, settings, make)
 
-    def with_prefixes(self, network: Network, adapters: Mix, use: Callable[[PrefixStates], _Result]) -> _Result:
+    def with_prefixes(self, network: Network, adapters: AdapterMix, use: Callable[[PrefixStates], _Result]) -> _Result:
         runner, loop = self._open()
         return loop.between_steps(lambda scheduler: use(PrefixStates(network, runner, scheduler.prefixes(), adapters)))
 

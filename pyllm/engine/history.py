@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pyllm._runtime import Sequence
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work
 from pyllm.errors import ArgumentError, OutOfMemoryError, UnsupportedError
@@ -80,7 +80,7 @@ class History:
         if work.snapshots:
             self._add_snapshots(work.snapshots, most_snapshots)
 
-    def rewind(self, length: int, runner: Runner, adapters: Mix) -> None:
+    def rewind(self, length: int, runner: Runner, adapters: AdapterMix) -> None:
         if length > len(self.sequence):
             raise ArgumentError(f"cannot rewind a sequence of {len(self.sequence)} tokens to {length}")
         if self.sequence.can_rewind(length):

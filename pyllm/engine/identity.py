@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pyllm import nn
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.network import Network
 from pyllm.engine.options import ROPE_KEYS, ContextSettings
 
@@ -19,7 +19,7 @@ _INDIRECT_KEYS = {"context_length", *ROPE_KEYS.values()}
 _TOLERANCE = 1e-6
 
 
-def identify(network: Network, settings: ContextSettings, adapters: Mix, *, exact: bool) -> Identity:
+def identify(network: Network, settings: ContextSettings, adapters: AdapterMix, *, exact: bool) -> Identity:
     keys = network.config.keys
     values = {key: np.asarray(value).tolist() for key, value in keys.items()}
     claims = network.weights.claims.values()

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.results import Chunk, Completion
 from pyllm.errors import Error
 from pyllm.progress import progress_bar
@@ -22,10 +22,16 @@ class Job:
     """Its `count` requests are made only when their turn comes, so a long queue costs little more than its prompts."""
 
     def __init__(
-        self, count: int, make: Callable[[Job, int], Request], adapters: Mix, *, streams: bool, progress: bool | None
+        self,
+        count: int,
+        make: Callable[[Job, int], Request],
+        adapters: AdapterMix,
+        *,
+        streams: bool,
+        progress: bool | None,
     ) -> None:
         self.count, self.streams = count, streams
-        self.adapters: Mix | None = adapters
+        self.adapters: AdapterMix | None = adapters
         """None once its reader has left, which cancels it. Any thread may do that."""
         self.made = 0
         self.started = time.perf_counter()

@@ -15,11 +15,11 @@ from pyllm.engine.cleanup import clear_frames
 from pyllm.engine.devices import DeviceRequest, TensorDevices
 from pyllm.engine.fitting import fit
 from pyllm.engine.gpus import find_gpus
-from pyllm.engine.loader import Progress, load_weights
 from pyllm.engine.model import Model
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import Batching, ContextSettings, DetailedOptions, default_backend, given
+from pyllm.engine.weight_loader import Progress, load_weights
 from pyllm.errors import ArgumentError, ModelWarning
 from pyllm.formats.mixes import named_mix
 from pyllm.text import Tokenizer, load_tokenizer

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pyllm._graph import CPU, describe_gpu
-from pyllm.engine.devices import device_name, size
+from pyllm.engine.devices import device_name, format_bytes
 from pyllm.engine.footprint import Footprint
 from pyllm.engine.network import Network
 from pyllm.engine.options import ContextSettings
@@ -68,8 +68,8 @@ class Placement:
 
     def _device_rows(self) -> Iterator[tuple[str, str]]:
         for use in self.devices:
-            cache = f"{size(use.cache_bytes)} of cache for {self.n_ctx:,} tokens"
-            sizes = f"{size(use.weight_bytes)} of weights, {cache}, {size(use.buffer_bytes)} of buffers"
+            cache = f"{format_bytes(use.cache_bytes)} of cache for {self.n_ctx:,} tokens"
+            sizes = f"{format_bytes(use.weight_bytes)} of weights, {cache}, {format_bytes(use.buffer_bytes)} of buffers"
             yield use.device, f"{use.name}: {sizes}" if use.name else sizes
 
     def _cpu_rows(self) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pyllm._graph import TOKENS, Backend, Graph, copy
 from pyllm._runtime import Cache, Plan, Sequence
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work, batches
 from pyllm.errors import ContextFullError, OutOfMemoryError
@@ -38,7 +38,9 @@ class Pooler:
     def is_busy(self) -> bool:
         return self._lock.locked()
 
-    def run(self, texts: list[Text], pooling: str, head: Layer | None, adapters: Mix) -> Iterator[NDArray[np.float32]]:
+    def run(
+        self, texts: list[Text], pooling: str, head: Layer | None, adapters: AdapterMix
+    ) -> Iterator[NDArray[np.float32]]:
         """Yields the rows for a group of texts at a time: one for each text or, without pooling, for each token."""
         for group in _groups(texts, self._runner.settings.batch_size):
             with self._lock:
@@ -48,7 +50,7 @@ class Pooler:
                 rows = self._heads[head].run(rows) if head else rows
             yield rows
 
-    def _run(self, group: list[Text], pooling: str, adapters: Mix) -> list[NDArray[np.float32]]:
+    def _run(self, group: list[Text], pooling: str, adapters: AdapterMix) -> list[NDArray[np.float32]]:
         try:
             return self._run_together(group, pooling, adapters)
         except (ContextFullError, OutOfMemoryError):
@@ -57,7 +59,7 @@ class Pooler:
         half = len(group) // 2
         return self._run(group[:half], pooling, adapters) + self._run(group[half:], pooling, adapters)
 
-    def _run_together(self, group: list[Text], pooling: str, adapters: Mix) -> list[NDArray[np.float32]]:
+    def _run_together(self, group: list[Text], pooling: str, adapters: AdapterMix) -> list[NDArray[np.float32]]:
         runner = self._runner
         works = [
             Work(Sequence(runner.cache), tokens, 1 if pooling == "last" else len(tokens), extras, adapters)

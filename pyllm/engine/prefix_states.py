@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm.engine import states
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.history import History
 from pyllm.engine.identity import identify
 from pyllm.engine.network import Network
@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 class PrefixStates:
     """It may be used only between two steps."""
 
-    def __init__(self, network: Network, runner: Runner, prefixes: Prefixes, adapters: Mix) -> None:
+    def __init__(self, network: Network, runner: Runner, prefixes: Prefixes, adapters: AdapterMix) -> None:
         if runner.encoder or runner.block != 1:
             raise UnsupportedError("the model's tokens see an encoder or later tokens, so it has no prefixes to store")
         self._runner, self._prefixes, self._adapters = runner, prefixes, adapters

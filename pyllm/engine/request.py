@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm._runtime import Samplers, Sampling, Sequence
+from pyllm.engine.generate_options import GenerateSettings
 from pyllm.engine.prefixes import Key, Scope
 from pyllm.engine.results import FinishReason, Logprob, Usage
-from pyllm.engine.sampling import GenerateSettings
 from pyllm.engine.transcript import Transcript
 from pyllm.engine.work import Work
 from pyllm.errors import Error

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pyllm import arguments
 from pyllm._runtime import Samplers, Sampling, Sequence
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.forks import mend_after_forks
 from pyllm.engine.network import Network
 from pyllm.engine.runner import Runner
@@ -35,7 +35,7 @@ class Scorer:
         self._lock = threading.Lock()
         mend_after_forks(self)
 
-    def score(self, prompt: object, candidates: Items[object], adapters: Mix) -> NDArray[np.float64]:
+    def score(self, prompt: object, candidates: Items[object], adapters: AdapterMix) -> NDArray[np.float64]:
         if self._unmasks:
             raise UnsupportedError("the model does not predict one token after another, so it cannot score them")
         tokens, extras = parse_input(prompt, *self._sizes)

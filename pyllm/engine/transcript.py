@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pyllm.engine.generate_options import GenerateSettings
 from pyllm.engine.job import Job
 from pyllm.engine.results import Chunk, Completion, FinishReason, Logprob, Usage
-from pyllm.engine.sampling import GenerateSettings
 from pyllm.errors import Error
 from pyllm.text.replies import Delta, ReplyReader
 

@@ -17,12 +17,12 @@ import numpy as np
 
 from pyllm import _runtime, arguments
 from pyllm._graph import WHOLE_SEQUENCE
+from pyllm.engine.generate_options import GenerateSettings, UnmaskOptions, among
 from pyllm.engine.generator import Generator
 from pyllm.engine.network import Network
 from pyllm.engine.options import Batching
 from pyllm.engine.request import Prompt, Request
 from pyllm.engine.runner import Runner
-from pyllm.engine.sampling import GenerateSettings, UnmaskOptions, among
 from pyllm.engine.work import Work
 from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllm.samplers import LogitBias, Sampler

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pyllm import arguments
 from pyllm._runtime import Sampling, Sequence
-from pyllm.engine.adapter import Mix
+from pyllm.engine.adapter import AdapterMix
 from pyllm.errors import ArgumentError
 
 
@@ -24,7 +24,7 @@ class Work(NamedTuple):
     wanted: int
     extras: Mapping[str, NDArray[Any]] = MappingProxyType({})
     """Other inputs of the graph, by name, with a row for each token."""
-    adapters: Mix = ()
+    adapters: AdapterMix = ()
     samplings: Items[Sampling] = ()
     """In a step that samples, one for each output."""
     marks: Items[int] = ()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request
 
-from pyllm.engine.sampling import among
+from pyllm.engine.generate_options import among
 from pyllm.samplers.recipe import SamplingOptions
 from pyllm.server import wire
 from pyllm.server.complaints import explained

@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from pyllm import Adapter, Chunk, Completion, Model
 from pyllm.engine.calls import AsyncChunks
-from pyllm.engine.sampling import ConstraintOptions, ReplyOptions, among
+from pyllm.engine.generate_options import ConstraintOptions, ReplyOptions, among
 from pyllm.errors import ArgumentError
 from pyllm.server.failures import Failure
 from pyllm.server.metrics import Metrics

@@ -1,6 +1,7 @@
 """What a job does with each row. Every answer is checked against the model's own for that row alone."""
 
 import json
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -34,6 +35,11 @@ def test_prompts_ids_and_chats(job, model):
         ({"prompt": "Hi"}, {"system": "Be brief."}, SYSTEM + ASK),
         ({"messages": json.dumps(ASK)}, {"system": "Be brief."}, SYSTEM + ASK),
         ({"messages": SYSTEM + ASK}, {"system": "The row has its own."}, SYSTEM + ASK),
+        ({"prompt": "Hi", "system": "Be brief."}, {}, SYSTEM + ASK),
+        ({"messages": ASK, "system": "Be brief."}, {"system": "The row has its own."}, SYSTEM + ASK),
+        ({"messages": ASK, "system": "Linux"}, {"row_options": False}, ASK),
+        ({"messages": ASK, "prompt": "", "system": ""}, {}, ASK),
+        ({"messages": [], "prompt": "Hi"}, {"chat": True}, ASK),
     ],
 )
 def test_ways_to_chat(job, model, row, options, messages):
@@ -46,6 +52,7 @@ def test_a_rows_options_go_before_the_jobs(job, model):
     cases = [
         ({}, {}),
         ({"max_tokens": None, "top_k": float("nan"), "n": 1}, {}),
+        ({"max_tokens": "", "stop": "", "regex": "", "tools": "", "messages": ""}, {}),
         ({"max_tokens": 3.0}, {"max_tokens": 3}),
         ({"temperature": 1.5, "seed": 2**64 - 1}, {"temperature": 1.5, "seed": 2**64 - 1}),
         ({"logit_bias": {"70": 50}}, {"logit_bias": {70: 50}}),
@@ -86,6 +93,17 @@ def test_a_datasets_seeds_depend_only_on_the_job_and_the_rows_values(cluster, wi
     assert (seeds(rows[:1]), seeds(rows[::-1])) == ([first], [second, first])
 
 
+def test_a_datasets_tensors_and_decimals(cluster, without_ray, path, model):
+    import pyarrow as pa
+    from ray.data.extensions import ArrowTensorArray
+
+    ids = ArrowTensorArray.from_numpy([np.array([5, 6]), np.array([7])])
+    batch = pa.table({"prompt": ids, "temperature": [Decimal("0.0")] * 2})
+    worker = cluster.datasets.Worker(cluster.Workers(path), 1, cluster.generation.Generation(max_tokens=9))
+    expected = [model.generate(prompt, max_tokens=9, temperature=0).tokens for prompt in ([5, 6], [7])]
+    assert worker(batch)["generated_tokens"].to_pylist() == expected
+
+
 def test_logprobs_and_tool_calls(job, model):
     tool = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}}
     tool["parameters"]["additionalProperties"] = False
@@ -111,6 +129,7 @@ BAD_ROWS = [
     ({"messages": "Hi"}, "ArgumentError: messages is text"),
     ({"messages": [{"content": "Hi"}]}, "ArgumentError"),
     ({"prompt": "a", "temperature": "hot"}, "ArgumentError: temperature"),
+    ({"prompt": "a", "system": 1}, "ArgumentError: system"),
     ({"prompt": "a", "seed": -1}, "ArgumentError: seed"),
     ({"prompt": "a", "regex": "("}, "GrammarError"),
     ({"prompt": "a", "lora": "adapter.gguf"}, "ArgumentError: lora is an option of the whole job"),
@@ -131,7 +150,7 @@ def test_a_bad_row_gets_an_error_and_spoils_no_other(job, model):
 
 @pytest.mark.filterwarnings("ignore:template_args has")
 def test_no_value_of_any_field_fails_a_job(job):
-    from pyllm.engine.sampling import ChatOptions
+    from pyllm.engine.generate_options import ChatOptions
 
     values = [True, -1, 1e300, "\ud800", "x", [], [[]], [None], [{}], {"x": []}, {"type": 1}]
     rows = [{"messages": ASK, name: value} for name in [*ChatOptions.__annotations__, "messages"] for value in values]
@@ -148,6 +167,9 @@ def test_no_value_of_any_field_fails_a_job(job):
         ({"temprature": 1}, ArgumentError, "the nearest is temperature"),
         ({"temperature": -1}, ArgumentError, "temperature"),
         ({"regex": "("}, GrammarError, "regex"),
+        ({"tools": [3]}, ArgumentError, r"tools\[0\]"),
+        ({"chat_template": "{% if"}, TemplateError, "broken"),
+        ({"chat": True, "reasoning_format": "x"}, ArgumentError, "reasoning_format"),
         ({"n": 2}, UnsupportedError, "repeat the row"),
         ({"column": "question"}, ArgumentError, r"no column 'question', only \['prompt', 'text'\]"),
         ({"lora": "missing.gguf"}, ModelFileError, "missing.gguf"),
@@ -160,6 +182,29 @@ def test_what_is_wrong_with_every_row_fails_the_job(job, tmp_path, options, kind
     (tmp_path / "out.jsonl").write_text("earlier results")
     with pytest.raises(kind, match=message):
         job([{"prompt": "a", "text": "a"}], **options)
+    assert (tmp_path / "out.jsonl").read_text() == "earlier results"
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
+
+
+def test_options_that_only_the_rows_make_right(job):
+    template = "{{ messages[1].content if messages[1] is defined else raise_exception('two, please') }}"
+    [row] = job([{"messages": SYSTEM + ASK}], chat_template=template, max_tokens=1)
+    assert (row["prompt_tokens"], row["error"]) == (2, None)
+    tool = {"name": "f", "parameters": {"type": "object", "additionalProperties": False}}
+    [row] = job([{"messages": ASK, "tools": [tool]}], tool_choice="f", tool_format="hermes", parallel_tool_calls=False)
+    assert row["tool_calls"] == [{"name": "f", "arguments": "{}"}]
+
+
+def test_ctrl_c_leaves_the_earlier_output_and_nothing_else(job, tmp_path, monkeypatch):
+    def interrupt(*_):
+        assert len(list(tmp_path.iterdir())) == 4  # With the unfinished output, and the copy of the input.
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("pyllm.cluster.tasks.Task.run", interrupt)
+    (tmp_path / "out.jsonl").write_text("earlier results")
+    with pytest.raises(KeyboardInterrupt):
+        job([{"prompt": "a"}])
     assert (tmp_path / "out.jsonl").read_text() == "earlier results"
     assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.jsonl"}
 

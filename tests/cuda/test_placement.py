@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pyllm
-from pyllm.engine import gpus, loader, self_test
+from pyllm.engine import gpus, self_test, weight_loader
 from pyllm.errors import ArgumentError, DeviceError, ModelWarning, OutOfMemoryError
 from tests.cuda.emulator import emulator
 from tests.support.models import write_gguf
@@ -286,7 +286,7 @@ def test_a_gpu_never_takes_the_inexact_path(test_data):
 
 def test_only_what_stays_on_the_host_counts_against_its_memory(path, monkeypatch):
     largest = max(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
-    monkeypatch.setattr(loader, "memory_bytes", lambda: 2 * largest)
+    monkeypatch.setattr(weight_loader, "memory_bytes", lambda: 2 * largest)
     pyllm.load(path, device="cuda", mmap=False, repack=True)
     with pytest.raises(OutOfMemoryError, match="have to be copied"):
         pyllm.load(path, device="cuda", n_gpu_layers=4, mmap=False)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pyllm
-from pyllm.engine import loader
+from pyllm.engine import weight_loader
 from pyllm.errors import ArgumentError, CancelledError, ModelFileError, ModelWarning, OutOfMemoryError, UnsupportedError
 from tests.support.forward import random_ids
 from tests.support.models import write_file
@@ -78,7 +78,7 @@ def test_without_mmap_the_file_is_not_needed(write, model):
 )
 def test_only_weights_that_are_not_repacked_follow_the_file(write, monkeypatch, repack, memory, in_place):
     path = write()
-    monkeypatch.setattr(loader, "memory_bytes", lambda: memory * path.stat().st_size)
+    monkeypatch.setattr(weight_loader, "memory_bytes", lambda: memory * path.stat().st_size)
     model = pyllm.load(path, repack=repack)
     next(tensor for tensor in gguf.GGUFReader(path, "r+").tensors if tensor.name == "output.weight").data[:] = 0
     assert (not logits(model).any()) == in_place
@@ -86,7 +86,7 @@ def test_only_weights_that_are_not_repacked_follow_the_file(write, monkeypatch, 
 
 @pytest.mark.parametrize("options", [{"repack": True}, {"mmap": False}, {"quantize": "q8_0", "repack": False}], ids=str)
 def test_copies_that_cannot_fit_are_refused_before_any_is_made(path, monkeypatch, options):
-    monkeypatch.setattr(loader, "memory_bytes", lambda: path.stat().st_size // 5)
+    monkeypatch.setattr(weight_loader, "memory_bytes", lambda: path.stat().st_size // 5)
     pyllm.load(path)
     with pytest.raises(OutOfMemoryError, match="repack=False" if options.get("repack") else "mmap=True"):
         pyllm.load(path, progress=lambda *_: pytest.fail("it began to load"), **options)
@@ -96,7 +96,7 @@ def test_copies_that_cannot_fit_are_refused_before_any_is_made(path, monkeypatch
 def test_experts_that_are_rearranged_cannot_stay_in_the_file(test_data, monkeypatch, name):
     path = test_data / f"fixtures/{name}.gguf"
     experts = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors if "_exps.weight" in tensor.name)
-    monkeypatch.setattr(loader, "memory_bytes", lambda: experts)
+    monkeypatch.setattr(weight_loader, "memory_bytes", lambda: experts)
     pyllm.load(path, repack=False)
     with pytest.raises(OutOfMemoryError, match="GGUF file"):
         pyllm.load(path.with_suffix(".hf"), repack=False)

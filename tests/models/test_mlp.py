@@ -8,7 +8,7 @@ import pytest
 from pyllm import nn
 from pyllm._graph import Backend, Graph
 from pyllm._runtime import Cache, Plan, Sequence
-from pyllm.engine.loader import load_weights
+from pyllm.engine.weight_loader import load_weights
 from pyllm.formats import F32, Metadata, StoredTensor
 from tests.support.forward import relative_error
 

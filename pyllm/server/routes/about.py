@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from fastapi import APIRouter, Request, Response
 from prometheus_client.exposition import choose_encoder
 
-from pyllm.engine.sampling import among
+from pyllm.engine.generate_options import among
 from pyllm.samplers.recipe import SamplingOptions
 from pyllm.server.service import Service
 from pyllm.server.wire import Json, JsonResponse

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from pyllm import arguments
 from pyllm._runtime import MAX_RANKED
-from pyllm.engine.adapter import Lora, Mix, parse_mix
+from pyllm.engine.adapter import AdapterMix, Lora, parse_mix
 from pyllm.engine.drafts import DraftSource
 from pyllm.errors import ArgumentError
 from pyllm.samplers import Grammar, SamplerChain
@@ -98,7 +98,7 @@ class GenerateSettings:
     penalizes_prompt: bool
     logprobs: int | None
     prompt_logprobs: int | None
-    adapters: Mix
+    adapters: AdapterMix
     shifts: bool
     shift_keep: int | None
     draft: DraftSource | None
@@ -108,7 +108,7 @@ class GenerateSettings:
     @staticmethod
     def parse(options: Mapping[str, Any], recommended: Mapping[str, Any]) -> GenerateSettings:
         for name in options.keys() - GenerateOptions.__annotations__.keys():
-            raise ArgumentError(_no_such_option(name))
+            raise ArgumentError(no_such_option(name))
         given = {name: value for name, value in options.items() if value is not None}
         for name in given.keys() & UnmaskOptions.__annotations__.keys():
             raise ArgumentError(f"{name} is only for models that generate by unmasking")
@@ -151,7 +151,7 @@ def among(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in kind.__annotations__}
 
 
-def _no_such_option(name: str) -> str:
+def no_such_option(name: str) -> str:
     if name in ReplyOptions.__annotations__:
         return f"{name} is an option of chat, and not of generate"
     import difflib
