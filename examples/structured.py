@@ -1,4 +1,4 @@
-"""Makes a model answer in JSON that fits a schema, and weighs two answers against each other."""
+"""Make a model answer in JSON that fits a schema, and weigh two answers against each other."""
 
 import sys
 
