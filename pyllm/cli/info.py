@@ -73,7 +73,10 @@ def info(source: Source, memory: Memory, devices: Devices, as_json: AsJson = Fal
             for name in types
         },
     }
-    write_json(report) if as_json else _show(report, placement)
+    if as_json:
+        write_json(report)
+    else:
+        _show(report, placement)
 
 
 def _foreign_folder(folder: Path) -> Checkpoint:

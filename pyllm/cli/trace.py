@@ -60,7 +60,10 @@ def trace(
 
 def _report(found: NotFinite | None, as_json: bool) -> None:
     if found is None:
-        write_json(None) if as_json else write("Every tensor is finite.\n")
+        if as_json:
+            write_json(None)
+        else:
+            write("Every tensor is finite.\n")
         return
     activation, summary = found.activation, Summary.of(found.activation.values)
     if as_json:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self, TypeVar, overload
+from typing import Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,7 @@ from pyllm.engine.identity import Identity, identify
 from pyllm.engine.network import Network
 from pyllm.engine.observer import Observer
 from pyllm.engine.runner import Runner
-from pyllm.engine.work import Work, parse_input
+from pyllm.engine.work import Input, Work, parse_input
 from pyllm.errors import ArgumentError, ContextFullError, OutOfMemoryError, StateError, UnsupportedError
 from pyllm.formats.files import StrPath
 from pyllm.samplers import Candidates, SamplerChain
@@ -302,14 +302,14 @@ class Context:
         tokens, extras = self._checked(seq, len(sequence), ids)
         return Work(sequence, tokens, len(tokens) if wanted == "all" else int(wanted == "last"), extras, self._adapters)
 
-    def _checked(self, seq: int, length: int, ids: object) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
-        tokens, extras = parse_input(ids, *self._sizes)
-        if length + len(tokens) > self.n_ctx:
+    def _checked(self, seq: int, length: int, ids: object) -> Input:
+        parsed = parse_input(ids, *self._sizes)
+        if length + len(parsed.tokens) > self.n_ctx:
             raise ContextFullError(
                 f"the context is full: sequence {seq} has {length} tokens, "
-                f"and {len(tokens)} more would exceed n_ctx={self.n_ctx}"
+                f"and {len(parsed.tokens)} more would exceed n_ctx={self.n_ctx}"
             )
-        return tokens, extras
+        return parsed
 
 
 def _number(seq: object) -> int:

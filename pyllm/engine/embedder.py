@@ -103,9 +103,8 @@ class Embedder:
                 settings = ContextSettings.parse(self._options, network.config.context_length)
                 self._sees_ahead = network.trace(settings, Entry(logits=False)).batch.graph.block == WHOLE_SEQUENCE
                 if self._sees_ahead and "kv_type" not in self._options:
-                    settings = dataclasses.replace(
-                        settings, kv_type=CacheType(F32, F32)
-                    )  # Nothing is kept beyond one step.
+                    # Nothing is kept beyond one step.
+                    settings = dataclasses.replace(settings, kv_type=CacheType(F32, F32))
                 runner = Runner.of(network, self._backend_name, settings, logits=False)
                 self._pooler = Pooler(runner, self._backend_name)
             return network, self._pooler

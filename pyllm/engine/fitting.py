@@ -120,14 +120,8 @@ class _Fitter:
     def require_room(self, layout: Layout, length: int) -> None:
         self._network.place(layout)
         footprint = Footprint(self._network, self.settings)
-        needs = self._needs(footprint, length)
-        problems = [
-            f"{format_bytes(sum(need) + self._margins[device])} on {device_name(device)}, where {format_bytes(self._free[device])} is "
-            f"free ({format_bytes(need.weights)} of weights, {format_bytes(need.cache)} of cache for {length:,} tokens, "
-            f"and {format_bytes(need.buffers + self._margins[device])} of buffers)"
-            for device, need in needs.items()
-            if sum(need) > self._room(device)
-        ]
+        needs = self._needs(footprint, length).items()
+        problems = [self._describe_need(gpu, need, length) for gpu, need in needs if sum(need) > self._room(gpu)]
         if not problems:
             return
         advice = [f"n_ctx={longest}"] if (longest := self.longest(footprint, 0, length)) else []
@@ -163,10 +157,16 @@ class _Fitter:
         return int(min(limit, on_host))
 
     def describe_free(self) -> str:
-        free = " and ".join(
-            f"the {format_bytes(free)} free on {device_name(device)}" for device, free in self._free.items()
-        )
+        free = " and ".join(f"the {format_bytes(free)} free on {device_name(gpu)}" for gpu, free in self._free.items())
         return f"{free}, with the cache for n_ctx={self.settings.n_ctx}"
+
+    def _describe_need(self, gpu: int, need: Bytes, length: int) -> str:
+        need = need._replace(buffers=need.buffers + self._margins[gpu])
+        total, free, weights, cache, buffers = map(format_bytes, (sum(need), self._free[gpu], *need))
+        return (
+            f"{total} on {device_name(gpu)}, where {free} is free "
+            f"({weights} of weights, {cache} of cache for {length:,} tokens, and {buffers} of buffers)"
+        )
 
     def _filled(self, length: int, count: int, **spared: Any) -> Layout:
         """Layers differ in size. So each GPU takes all that it can, from the last on, and the first takes the rest."""

@@ -21,11 +21,12 @@ from pyllm.engine.loop import StepLoop
 from pyllm.engine.network import Network
 from pyllm.engine.options import Batching
 from pyllm.engine.prefix_states import PrefixStates
-from pyllm.engine.request import Prompt, Request
+from pyllm.engine.prefixes import scope_of
+from pyllm.engine.request import Request
 from pyllm.engine.runner import Runner
 from pyllm.engine.scheduler import Scheduler
 from pyllm.engine.transcript import Transcript
-from pyllm.engine.work import parse_input
+from pyllm.engine.work import Input, parse_input
 from pyllm.errors import ArgumentError, ContextFullError, StateError, UnsupportedError
 from pyllm.nn import EncoderDecoder
 from pyllm.samplers import SamplerChain
@@ -54,7 +55,7 @@ class Shape(NamedTuple):
 class _Opening(NamedTuple):
     """How the completions of one prompt start."""
 
-    prompt: Prompt
+    prompt: Input
     constraints: Sequence[Constraint]
     make_reader: Callable[[], ReplyReader] | None
     continued: Sequence[int]
@@ -80,9 +81,9 @@ class Generator:
         self._end_ids = tokenizer.end_ids if tokenizer else frozenset([] if end_id is None else [end_id])
         self._recommended = recommended_sampling(metadata, greedy=isinstance(network.architecture, EncoderDecoder))
         self._sizes = network.config.vocabulary_size, network.input_width
-        self._decoder_start: Prompt | None = None
+        self._decoder_start: Input | None = None
         if isinstance(network.architecture, EncoderDecoder):
-            self._decoder_start = Prompt(np.array([network.architecture.start_token], np.int32), {})
+            self._decoder_start = Input(np.array([network.architecture.start_token], np.int32))
         self._tokenizer, self._n_ctx, self._batching = tokenizer, n_ctx, batching
         self._make_runner: Callable[[], Runner] | None = make_runner
         self._runner: Runner | None = None
@@ -164,7 +165,7 @@ class Generator:
     ) -> Job:
         self._check_shift(settings)
         adapters, settings = settings.adapters, replace(settings, adapters=())  # Only the job may keep them in memory.
-        shared = tuple((factors.number, scale) for factors, scale in adapters)
+        shared = scope_of(adapters)
         # What starts from embeddings or from an encoder's input is shared only by the completions of that prompt.
         is_private = [bool(self._decoder_start or opening.prompt.extras) for opening in openings]
         scopes = [((next(_private_scopes), 0.0),) if private else shared for private in is_private]
@@ -200,8 +201,8 @@ class Generator:
             if (settings.shift_keep or 0) >= self._n_ctx:
                 raise ArgumentError(f"shift_keep={settings.shift_keep} leaves nothing to drop from n_ctx={self._n_ctx}")
 
-    def _checked(self, given: object, settings: GenerateSettings) -> Prompt:
-        prompt = Prompt(*parse_input(given, *self._sizes))
+    def _checked(self, given: object, settings: GenerateSettings) -> Input:
+        prompt = parse_input(given, *self._sizes)
         if settings.prompt_logprobs is not None and (self._decoder_start or prompt.extras):
             raise UnsupportedError("prompt_logprobs needs a prompt of tokens that the model predicts, one by one")
         if prompt.extras and settings.draft not in (None, NGRAMS):

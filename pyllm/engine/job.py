@@ -45,8 +45,17 @@ class Job:
         self._shows_progress = is_watched if progress is None else progress
 
     @property
+    def is_cancelled(self) -> bool:
+        return self.adapters is None
+
+    @property
+    def unmade(self) -> int:
+        """How many requests it has yet to make."""
+        return 0 if self.is_cancelled else self.count - self.made
+
+    @property
     def is_computed(self) -> bool:
-        return self.adapters is None or len(self._results) == self.count
+        return self.is_cancelled or len(self._results) == self.count
 
     def has_news(self) -> bool:
         return self.is_computed or bool(self.outbox)
@@ -63,7 +72,7 @@ class Job:
     def end(self, index: int, news: Chunk | Error) -> None:
         """Takes a request's last chunk, or its failure. Only the first such news counts."""
         chunk, result = (None, news) if isinstance(news, Error) else (news, news.completion)
-        if result is not None and index not in self._results and self.adapters is not None:
+        if result is not None and index not in self._results and not self.is_cancelled:
             # Ctrl-C strikes only at calls, so there is none between these.
             self.outbox += [chunk]
             self._results[index] = result

@@ -9,6 +9,7 @@ from pyllm import nn
 from pyllm._graph import CPU
 from pyllm.engine.devices import Override
 from pyllm.errors import ArgumentError
+from pyllm.formats.mixes import is_expert
 
 INPUT, OUTPUT = "input", "output"
 
@@ -61,7 +62,7 @@ class Stack:
         self._pinned: dict[str, int] = {}
         for override in reversed(overrides):  # The first that matches wins.
             self._pinned |= dict.fromkeys(self._matched(override, weights), override.device)
-        experts = ([name for name in names if "_exps." in name] for names in self.layers.values())
+        experts = (list(filter(is_expert, names)) for names in self.layers.values())
         self.experts = [names for names in experts if not self._pinned.keys() >= set(names)]
         """For each layer that has experts which are free to move, their matrices."""
 

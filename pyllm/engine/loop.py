@@ -105,8 +105,10 @@ class StepLoop:
                         raise StateError("the model is closed")
                     turn = self._turn = self._turn or mine
                 if turn is mine and scheduler:
-                    errands = [*self._errands]
-                    errands[0](scheduler) if errands else scheduler.step()
+                    if errands := [*self._errands]:
+                        errands[0](scheduler)
+                    else:
+                        scheduler.step()
                     return
             finally:
                 if self._turn is mine:

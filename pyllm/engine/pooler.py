@@ -1,8 +1,8 @@
 """Runs whole texts through a network, and reduces the rows of each to one."""
 
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,19 +11,13 @@ from pyllm._graph import TOKENS, Backend, Graph, copy
 from pyllm._runtime import Cache, Plan, Sequence
 from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.runner import Runner
-from pyllm.engine.work import Work, batches
+from pyllm.engine.work import Input, Work, batches
 from pyllm.errors import ContextFullError, OutOfMemoryError
 from pyllm.formats import F32
 from pyllm.nn import Layer
 
 # However short a text is, it takes a page of the cache.
 _MOST_TEXTS = 64
-
-
-class Text(NamedTuple):
-    tokens: NDArray[np.int32]
-    extras: Mapping[str, NDArray[Any]]
-    """As in `Work`."""
 
 
 class Pooler:
@@ -39,7 +33,7 @@ class Pooler:
         return self._lock.locked()
 
     def run(
-        self, texts: list[Text], pooling: str, head: Layer | None, adapters: AdapterMix
+        self, texts: list[Input], pooling: str, head: Layer | None, adapters: AdapterMix
     ) -> Iterator[NDArray[np.float32]]:
         """Yields the rows for a group of texts at a time: one for each text or, without pooling, for each token."""
         for group in _groups(texts, self._runner.settings.batch_size):
@@ -50,7 +44,7 @@ class Pooler:
                 rows = self._heads[head].run(rows) if head else rows
             yield rows
 
-    def _run(self, group: list[Text], pooling: str, adapters: AdapterMix) -> list[NDArray[np.float32]]:
+    def _run(self, group: list[Input], pooling: str, adapters: AdapterMix) -> list[NDArray[np.float32]]:
         try:
             return self._run_together(group, pooling, adapters)
         except (ContextFullError, OutOfMemoryError):
@@ -59,7 +53,7 @@ class Pooler:
         half = len(group) // 2
         return self._run(group[:half], pooling, adapters) + self._run(group[half:], pooling, adapters)
 
-    def _run_together(self, group: list[Text], pooling: str, adapters: AdapterMix) -> list[NDArray[np.float32]]:
+    def _run_together(self, group: list[Input], pooling: str, adapters: AdapterMix) -> list[NDArray[np.float32]]:
         runner = self._runner
         works = [
             Work(Sequence(runner.cache), tokens, 1 if pooling == "last" else len(tokens), extras, adapters)
@@ -114,9 +108,9 @@ class _HeadProgram:
         return np.concatenate([self._plan.run([Sequence(self._cache)], [len(part)], [part])[0] for part in parts])
 
 
-def _groups(texts: list[Text], batch_size: int) -> Iterator[list[Text]]:
+def _groups(texts: list[Input], batch_size: int) -> Iterator[list[Input]]:
     """Neighbours that fit in one batch, or else one text alone."""
-    group: list[Text] = []
+    group: list[Input] = []
     tokens = 0
     for text in texts:
         if group and (tokens + len(text.tokens) > batch_size or len(group) == _MOST_TEXTS):

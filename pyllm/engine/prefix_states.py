@@ -11,7 +11,7 @@ from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.history import History
 from pyllm.engine.identity import identify
 from pyllm.engine.network import Network
-from pyllm.engine.prefixes import Key, Prefixes
+from pyllm.engine.prefixes import Key, Prefixes, scope_of
 from pyllm.engine.runner import Runner
 from pyllm.engine.work import Work
 from pyllm.errors import ContextFullError, OutOfMemoryError, StateFileError, UnsupportedError
@@ -27,7 +27,7 @@ class PrefixStates:
         if runner.encoder or runner.block != 1:
             raise UnsupportedError("the model's tokens see an encoder or later tokens, so it has no prefixes to store")
         self._runner, self._prefixes, self._adapters = runner, prefixes, adapters
-        self._scope = tuple((factors.number, scale) for factors, scale in adapters)
+        self._scope = scope_of(adapters)
         self._identity = identify(network, runner.settings, adapters, exact=runner.is_exact)
         self._vocabulary_size = network.config.vocabulary_size
 

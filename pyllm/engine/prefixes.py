@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from pyllm._runtime import Sequence
+from pyllm.engine.adapter import AdapterMix
 from pyllm.engine.runner import Runner
 
 Scope: TypeAlias = tuple[tuple[int, float], ...]
@@ -20,6 +21,10 @@ _TOKEN_BYTES = 4
 # Measuring what they hold takes time in proportion.
 _MOST_ENTRIES = 1024
 _DEFAULT_SHARE = 4
+
+
+def scope_of(adapters: AdapterMix) -> Scope:
+    return tuple((factors.number, scale) for factors, scale in adapters)
 
 
 class Key(NamedTuple):

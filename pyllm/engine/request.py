@@ -1,29 +1,20 @@
 """One completion in progress: what the model has to read next, and when it ends."""
 
 import time
-from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pyllm._runtime import Samplers, Sampling, Sequence
 from pyllm.engine.generate_options import GenerateSettings
 from pyllm.engine.prefixes import Key, Scope
 from pyllm.engine.results import FinishReason, Logprob, Usage
 from pyllm.engine.transcript import Transcript
-from pyllm.engine.work import Work
+from pyllm.engine.work import Input, Work
 from pyllm.errors import Error
 from pyllm.samplers.pipeline import Pipeline
 
 _ENDLESS = 2**63
-
-
-class Prompt(NamedTuple):
-    tokens: NDArray[np.int32]
-    extras: Mapping[str, NDArray[Any]]
-    """The graph's other inputs for them, such as embeddings."""
 
 
 class Request:
@@ -31,10 +22,10 @@ class Request:
 
     def __init__(
         self,
-        prompt: Prompt,
+        prompt: Input,
         settings: GenerateSettings,
         *,
-        source: Prompt | None,
+        source: Input | None,
         scope: Scope,
         n_ctx: int,
         end_ids: AbstractSet[int],
@@ -63,7 +54,7 @@ class Request:
     @property
     def is_over(self) -> bool:
         """Finished, failed or cancelled."""
-        return self._has_ended or self.job.adapters is None
+        return self._has_ended or self.job.is_cancelled
 
     @property
     def generated(self) -> int:
@@ -187,7 +178,10 @@ class Request:
             self.finish("stop")
             return
         self.tokens.append(token)
-        self.finish("stop") if self._transcript.add(token, logprob) else self._finish_if_due()
+        if self._transcript.add(token, logprob):
+            self.finish("stop")
+        else:
+            self._finish_if_due()
 
     def _finish_if_due(self) -> None:
         if self.pipeline.must_end:

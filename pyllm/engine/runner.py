@@ -32,6 +32,7 @@ class Runner:
         entry: Entry,
         backend: Backend,
         settings: ContextSettings,
+        *,
         observer: Observer | None = None,
         inexact: bool = False,
         device_count: int = 1,
@@ -55,7 +56,7 @@ class Runner:
         self.encoder: Runner | None = None
         if first.encoder:
             encoding = dataclasses.replace(entry, logits=False)
-            self.encoder = Runner(trace, encoding, backend, settings, observer, timing=timing)
+            self.encoder = Runner(trace, encoding, backend, settings, observer=observer, timing=timing)
 
     @staticmethod
     def of(
@@ -69,17 +70,16 @@ class Runner:
     ) -> Runner:
         """A runner with threads of its own, whose outputs are logits or else the last hidden states."""
         inexact = network.uses_inexact_path and observer is None  # A callback must find the same tensors in every step.
-        trace, count = functools.partial(network.trace, settings), len(network.layout.devices)
         try:
             runner = Runner(
-                trace,
+                functools.partial(network.trace, settings),
                 Entry(logits),
                 Backend(backend_name, settings.threads),
                 settings,
-                observer,
-                inexact,
-                count,
-                timing,
+                observer=observer,
+                inexact=inexact,
+                device_count=len(network.layout.devices),
+                timing=timing,
             )
         except OutOfMemoryError as error:
             clear_frames(error)
@@ -143,7 +143,10 @@ class Runner:
                 then()
         except BaseException as error:
             for work, length in zip(works, lengths, strict=True):
-                work.sequence.swap(copies[work.sequence]) if copies else work.sequence.rewind(length)
+                if copies:
+                    work.sequence.swap(copies[work.sequence])
+                else:
+                    work.sequence.rewind(length)
                 while work.snapshots:
                     work.snapshots.pop().clear()
             if isinstance(error, OutOfMemoryError):

@@ -49,7 +49,7 @@ class Scheduler:
         """Any thread may ask, so it works on copies."""
         running = sum(not request.is_over for request in list(self._seats))
         waiting = sum(not request.is_over for request in list(self._waiting))
-        waiting += sum(job.count - job.made for job in list(self._jobs) if job.adapters is not None)
+        waiting += sum(job.unmade for job in list(self._jobs))
         cache_bytes = self._runner.cache.used_bytes, self._runner.settings.cache_bytes
         return Activity(self._prompts, self._decoding, running, waiting, *cache_bytes)
 
@@ -136,20 +136,26 @@ class Scheduler:
 
     def _call_up(self, job: Job) -> None:
         """Jobs take turns, so that a long list does not shut out other callers."""
-        if job.adapters is not None and job.made < job.count:
+        if job.unmade:
             try:
                 self._waiting += [job.make_next()]
             except Error as error:
                 job.end(job.made, error)
             job.made += 1
-        self._jobs.rotate(-1) if job.adapters is not None and job.made < job.count else self._jobs.popleft()
+        if job.unmade:
+            self._jobs.rotate(-1)
+        else:
+            self._jobs.popleft()
 
     def _begin_sequences(self) -> None:
         for seat in self._seats.values():
             if seat.has_begun or (seat.leader and self._will_reach(seat.leader, seat.awaited)):
                 continue
             seat.leader = None
-            self._encode(seat) if seat.request.source else self._share(seat)
+            if seat.request.source:
+                self._encode(seat)
+            else:
+                self._share(seat)
 
     def _will_reach(self, leader: Seat, length: int) -> bool:
         return self._seats.get(leader.request) is leader and leader.position <= length and not self._is_frugal

@@ -58,7 +58,10 @@ class Seat:
         """Takes back what the latest step read on trial."""
         length = self.request.usable - self.request.dropped
         if self.has_begun and len(self.sequence) > length:
-            self.sequence.rewind(length) if self.sequence.can_rewind(length) else self._restart()
+            if self.sequence.can_rewind(length):
+                self.sequence.rewind(length)
+            else:
+                self._restart()
 
     def work(self, room: int, *, with_marks: bool) -> Work | None:
         """None if the request has just been cancelled."""

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pyllm.engine.network import Network
-from pyllm.engine.pooler import Text
-from pyllm.engine.work import parse_input
+from pyllm.engine.work import Input, parse_input
 from pyllm.errors import ArgumentError, ContextFullError, ModelFileError, UnsupportedError
 from pyllm.text import Tokenizer, encode_pairs, encode_texts
 from pyllm.text.tokenizer import check_text
@@ -33,7 +32,7 @@ class TextEncoder:
         if "position_embd.weight" in network.weights:
             self._limit = min(self._limit, config.context_length)
 
-    def encode(self, items: Sequence[object], *, truncate: bool) -> list[Text]:
+    def encode(self, items: Sequence[object], *, truncate: bool) -> list[Input]:
         """Each item is a string, token ids or embeddings."""
         strings = [self._prepared(item, f"text {index}") for index, item in enumerate(items) if isinstance(item, str)]
         encoded = self._encode_strings(strings, self._limit if truncate else None)
@@ -43,7 +42,7 @@ class TextEncoder:
         ]
         return self._checked(texts, "text {}")
 
-    def encode_pairs(self, query: str, documents: Sequence[str], *, truncate: bool) -> list[Text]:
+    def encode_pairs(self, query: str, documents: Sequence[str], *, truncate: bool) -> list[Input]:
         """The query with each document."""
         query = self._prepared(query, "the query")
         documents = [self._cased(document, f"document {index}") for index, document in enumerate(documents)]
@@ -66,12 +65,12 @@ class TextEncoder:
         check_text(text, name)
         return text.lower() if self._lowercase else text
 
-    def _encode_strings(self, strings: list[str], limit: int | None) -> Iterator[Text]:
+    def _encode_strings(self, strings: list[str], limit: int | None) -> Iterator[Input]:
         for start in range(0, len(strings), _SLICE):
             for ids in encode_texts(self._vocabulary, strings[start : start + _SLICE], limit=limit):
-                yield Text(np.array(ids, np.int32), {})
+                yield Input(np.array(ids, np.int32))
 
-    def _parse(self, item: object, index: int, truncate: bool) -> Text:
+    def _parse(self, item: object, index: int, truncate: bool) -> Input:
         if isinstance(item, bytes) or not isinstance(item, Sequence | np.ndarray):
             raise ArgumentError(f"text {index} must be a string or a list of token ids, not {reprlib.repr(item)}")
         try:
@@ -79,15 +78,15 @@ class TextEncoder:
         except ArgumentError as error:
             raise ArgumentError(f"in text {index}, {error}") from None
         kept = np.r_[: self._limit - 1, -1] if truncate and len(tokens) > self._limit else slice(None)
-        return Text(tokens[kept], {name: rows[kept] for name, rows in extras.items()})
+        return Input(tokens[kept], {name: rows[kept] for name, rows in extras.items()})
 
-    def _joined(self, query: str, documents: Sequence[str], limit: int | None) -> Iterator[Text]:
+    def _joined(self, query: str, documents: Sequence[str], limit: int | None) -> Iterator[Input]:
         for start in range(0, len(documents), _SLICE):
             pairs = [(query, document) for document in documents[start : start + _SLICE]]
             for ids, segments in encode_pairs(self._vocabulary, pairs, limit=limit):
-                yield Text(np.array(ids, np.int32), {"segments": np.array(segments, np.int32)})
+                yield Input(np.array(ids, np.int32), {"segments": np.array(segments, np.int32)})
 
-    def _templated(self, template: str, query: str, documents: Sequence[str], truncate: bool) -> Iterator[Text]:
+    def _templated(self, template: str, query: str, documents: Sequence[str], truncate: bool) -> Iterator[Input]:
         """Only the template's own control strings become tokens. Truncation shortens the document."""
         if "{query}" not in template or template.count("{document}") != 1:
             raise ModelFileError(f"{_TEMPLATE_KEY!r} must have a {{query}} and one {{document}}")
@@ -102,9 +101,9 @@ class TextEncoder:
             ids = encoder.encode_shielded(before + encoder.shield(document) + after)
             if truncate and len(ids) > self._limit:
                 del ids[self._limit - closing : len(ids) - closing]
-            yield Text(np.array(ids, np.int32), {})
+            yield Input(np.array(ids, np.int32))
 
-    def _checked(self, texts: list[Text], name: str) -> list[Text]:
+    def _checked(self, texts: list[Input], name: str) -> list[Input]:
         for index, (tokens, _) in enumerate(texts):
             if len(tokens) == 0:
                 raise ArgumentError(f"{name.format(index)} has no tokens")

@@ -21,9 +21,9 @@ from pyllm.engine.generate_options import GenerateSettings, UnmaskOptions, among
 from pyllm.engine.generator import Generator
 from pyllm.engine.network import Network
 from pyllm.engine.options import Batching
-from pyllm.engine.request import Prompt, Request
+from pyllm.engine.request import Request
 from pyllm.engine.runner import Runner
-from pyllm.engine.work import Work
+from pyllm.engine.work import Input, Work
 from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllm.samplers import LogitBias, Sampler
 from pyllm.samplers.chain import Link
@@ -62,7 +62,7 @@ class _Method:
 class _Canvas(Request):
     """A completion with masks in it. Its `tokens` end before the first, so they are final."""
 
-    def __init__(self, prompt: Prompt, settings: GenerateSettings, method: _Method, *, n_ctx: int, **rest: Any) -> None:
+    def __init__(self, prompt: Input, settings: GenerateSettings, method: _Method, *, n_ctx: int, **rest: Any) -> None:
         super().__init__(prompt, settings, n_ctx=n_ctx, **rest)
         self._stepped_at = 0.0
         self._method = method

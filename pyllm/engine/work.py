@@ -16,6 +16,14 @@ from pyllm.engine.adapter import AdapterMix
 from pyllm.errors import ArgumentError
 
 
+class Input(NamedTuple):
+    """A prompt or a text, as a graph reads it."""
+
+    tokens: NDArray[np.int32]
+    extras: Mapping[str, NDArray[Any]] = MappingProxyType({})
+    """Other inputs of the graph, such as embeddings, by name, with a row for each token."""
+
+
 class Work(NamedTuple):
     """Tokens to append to a sequence. The last `wanted` of them get outputs."""
 
@@ -23,7 +31,7 @@ class Work(NamedTuple):
     tokens: NDArray[np.int32]
     wanted: int
     extras: Mapping[str, NDArray[Any]] = MappingProxyType({})
-    """Other inputs of the graph, by name, with a row for each token."""
+    """As in `Input`."""
     adapters: AdapterMix = ()
     samplings: Items[Sampling] = ()
     """In a step that samples, one for each output."""
@@ -44,16 +52,17 @@ class Work(NamedTuple):
         return part(slice(count), range(earlier)), part(slice(count, None), range(earlier, self.wanted))
 
 
-def parse_input(value: object, vocabulary_size: int, width: int) -> tuple[NDArray[np.int32], dict[str, NDArray[Any]]]:
-    """The tokens and the extras for token ids, or for embeddings in their place. Those count as token 0."""
+def parse_input(value: object, vocabulary_size: int, width: int) -> Input:
+    """Takes token ids, or embeddings in their place. Those count as token 0."""
     if not arguments.is_embeddings(value):
         if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
             raise ArgumentError(
                 f"token ids must be integers, and embeddings [tokens, {width}], not floats of {list(value.shape)}"
             )
-        return arguments.token_ids(value, vocabulary_size), {}
+        return Input(arguments.token_ids(value, vocabulary_size))
     rows = arguments.embeddings(value, width)
-    return np.zeros(len(rows), np.int32), {"embeddings": rows, "has_embedding": np.ones((len(rows), 1), np.float32)}
+    extras = {"embeddings": rows, "has_embedding": np.ones((len(rows), 1), np.float32)}
+    return Input(np.zeros(len(rows), np.int32), extras)
 
 
 def output_rows(batch: list[Work]) -> list[int]:

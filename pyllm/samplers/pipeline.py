@@ -65,7 +65,10 @@ class Pipeline:
         functions = [step for step in steps if isinstance(step, Function)]
         runs: list[list[Description]] = [[]]
         for step in steps:
-            runs.append([]) if isinstance(step, Function) else runs[-1].append(step)
+            if isinstance(step, Function):
+                runs.append([])
+            else:
+                runs[-1].append(step)
         self._first, *later = (Samplers(size, run, completion) for run in runs)
         self._later = list(zip(functions, later, strict=True))
         self._grammars = grammars
