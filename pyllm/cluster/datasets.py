@@ -12,7 +12,8 @@ import pyarrow as pa
 from pyllm.cluster.embedding import Embedding
 from pyllm.cluster.generation import Generation
 from pyllm.cluster.nodes import live_nodes
-from pyllm.cluster.tasks import Row, Task, fields_in
+from pyllm.cluster.tables import fields_in, joined
+from pyllm.cluster.tasks import Row, Task
 from pyllm.cluster.workers import Size, Workers, as_workers
 from pyllm.errors import ArgumentError, Error
 from pyllm.formats.files import StrPath
@@ -88,10 +89,6 @@ def mapped(dataset: Dataset, actor: type[Worker], workers: Workers, size: Size, 
             max_restarts=workers.retries,
             max_task_retries=workers.retries,
         )
-
-
-def joined(left: pa.Table, right: pa.Table) -> pa.Table:
-    return pa.table([*left.columns, *right.columns], schema=pa.schema([*left.schema, *right.schema]))
 
 
 def _extended(dataset: Dataset, workers: Workers, task: Task) -> Dataset:

@@ -17,9 +17,10 @@ from pyllm.cluster.datasets import Worker, mapped
 from pyllm.cluster.isolation import isolated
 from pyllm.cluster.local import start
 from pyllm.cluster.nodes import free_nodes, live_nodes
-from pyllm.cluster.reading import LINES, objects_in
+from pyllm.cluster.reading import LINE, PROBLEM, objects_in
 from pyllm.cluster.spool import Spool
-from pyllm.cluster.tasks import Row, Task, fields_in
+from pyllm.cluster.tables import fields_in
+from pyllm.cluster.tasks import Row, Task
 from pyllm.cluster.workers import Size, WorkerError, Workers
 from pyllm.errors import Error
 
@@ -105,8 +106,8 @@ def _requests(spool: Spool, task: Task, rows: int) -> Iterator[pa.Table]:
 class _FileWorker(Worker):
     def __call__(self, batch: pa.Table) -> pa.Table:
         keys = map(str, batch[_NUMBER].to_pylist())
-        if LINES.names[0] in batch.column_names:
-            rows = map(Row, objects_in(batch), keys, batch[LINES.names[1]].to_pylist())
+        if LINE in batch.column_names:
+            rows = map(Row, objects_in(batch), keys, batch[PROBLEM].to_pylist())
         else:
             rows = map(Row, fields_in(batch, self._task.fields), keys)
         try:

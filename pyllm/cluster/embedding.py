@@ -7,8 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from pyllm import Model, arguments
-from pyllm.cluster.tasks import Result, Row, Task, is_absent
-from pyllm.cluster.workers import LoraSources
+from pyllm.cluster.tasks import LoraSources, Result, Row, Task, is_absent
 from pyllm.errors import ArgumentError, Error
 
 _OUTPUTS = pa.schema({"embedding": pa.list_(pa.float32())})

@@ -18,7 +18,8 @@ from pyllm import arguments
 from pyllm.errors import ArgumentError
 from pyllm.formats.files import StrPath, opened, quoted
 
-LINES = pa.schema({"pyllm.line": pa.large_string(), "pyllm.problem": pa.string()})
+LINE, PROBLEM = "pyllm.line", "pyllm.problem"
+LINES = pa.schema({LINE: pa.large_string(), PROBLEM: pa.string()})
 """JSON Lines stay text, which keeps every value as it was written. A line is an object, or else has a problem."""
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
@@ -36,9 +37,9 @@ def input_files(inputs: StrPath | Sequence[StrPath]) -> list[Path]:
         if isinstance(given, str) and "://" in given:
             raise ArgumentError(f"{given!r} is not a local file; read it with ray.data, and pass the dataset")
         path = arguments.file_path("an input", given.rstrip(os.sep) if isinstance(given, str) else given)
-        found = sorted(filter(_is_data, path.iterdir())) if path.is_dir() else [path]
+        found = _files_in(path) if path.is_dir() else [path]
         if not found:
-            raise ArgumentError(f"the folder {quoted(path)} has no .jsonl or .parquet files")
+            raise ArgumentError(f"the folder {quoted(path)} has no .jsonl or .parquet files of its own")
         files += found
     if not files:
         raise ArgumentError("there is no input")
@@ -53,7 +54,9 @@ def read_tables(path: Path) -> Iterator[pa.Table]:
             if start == b"PAR1":
                 parquet = pq.ParquetFile(file)
                 yield parquet.schema_arrow.empty_table()
-                yield from (pa.Table.from_batches([batch]) for batch in parquet.iter_batches(_CHUNK_ROWS))
+                for batch in parquet.iter_batches(_CHUNK_ROWS):
+                    batch.validate(full=True)  # Text that is not UTF-8 would otherwise end the job when its turn comes.
+                    yield pa.Table.from_batches([batch])
             else:
                 lines = _lines(gzip.GzipFile(fileobj=file) if start[:2] == b"\x1f\x8b" else file, path)
                 while chunk := list(itertools.islice(lines, _CHUNK_ROWS)):
@@ -64,11 +67,20 @@ def read_tables(path: Path) -> Iterator[pa.Table]:
 
 def objects_in(table: pa.Table) -> list[dict[str, Any]]:
     """The values of a table of `LINES`."""
-    return [json.loads(line) if line else {} for line in table[LINES.names[0]].to_pylist()]
+    return [json.loads(line) if line else {} for line in table[LINE].to_pylist()]
 
 
-def _is_data(path: Path) -> bool:
-    return path.name.lower().endswith(JSON_SUFFIXES + PARQUET_SUFFIXES) and not path.name.startswith((".", "_"))
+def _files_in(folder: Path) -> list[Path]:
+    """Spark and Ray name their JSON Lines .json. Beside files of the other names, such a file only describes them."""
+    try:
+        shown = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "_")))
+    except OSError as error:
+        raise ArgumentError(f"cannot read {quoted(folder)}: {error.strerror}") from None
+
+    def ending_in(*suffixes: str) -> list[Path]:
+        return [path for path in shown if path.name.lower().endswith(suffixes)]
+
+    return ending_in(*JSON_SUFFIXES, *PARQUET_SUFFIXES) or ending_in(".json", ".json.gz")
 
 
 def _lines(file: io.BufferedReader | gzip.GzipFile, path: Path) -> Iterator[tuple[str | None, str | None]]:

@@ -1,5 +1,6 @@
 """A job's input, read once and kept on the disk, so that its results meet exactly the rows that they came from."""
 
+import itertools
 import json
 import pickle
 import warnings
@@ -9,7 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pyllm.cluster.reading import LINES, objects_in, read_tables
+from pyllm.cluster.reading import LINES, PROBLEM, objects_in, read_tables
+from pyllm.cluster.tables import valid_text
 from pyllm.errors import ArgumentError
 from pyllm.formats.files import quoted
 
@@ -30,8 +32,10 @@ class Spool:
                 for table in read_tables(file):
                     self._note(table, file)
                     pickle.dump(table, spool)
-        if self.rows and not self.names and (problem := next(iter(self))[LINES.names[1]][0].as_py()):
+        if self.rows and not self.names and (problem := next(iter(self))[PROBLEM][0].as_py()):
             raise ArgumentError(f"the input is neither JSON Lines nor Parquet: {problem}")
+        if len(files) > 1 and not self.has_lines:
+            self._check_widening()
 
     @property
     def has_lines(self) -> bool:
@@ -60,7 +64,7 @@ class Spool:
         if mixed:
             names = ", ".join(map(repr, sorted(mixed)))
             warnings.warn(f"no Parquet type holds all values of {names}, so they are written as text", stacklevel=2)
-        return pa.schema((_valid(name), pa.string() if name in mixed else kind) for name, kind in types.items())
+        return pa.schema((valid_text(name), pa.string() if name in mixed else kind) for name, kind in types.items())
 
     def columns(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
         """One of its tables, in its `column_schema`."""
@@ -76,6 +80,14 @@ class Spool:
 
     def _empty(self) -> pa.Table:
         return (self._schema or LINES).empty_table()
+
+    def _check_widening(self) -> None:
+        """A value may not fit the type that other files give its column, and the middle of a job is too late."""
+        try:
+            for _ in self:
+                pass
+        except pa.ArrowException as error:
+            raise ArgumentError(f"the inputs' columns have types that do not go together: {error}") from None
 
     def _note(self, table: pa.Table, file: Path) -> None:
         schema = table.schema.remove_metadata()
@@ -95,14 +107,26 @@ class Spool:
 
 def _widened(kind: pa.DataType, values: list[Any]) -> pa.DataType | None:
     """A type for the values that also holds those of `kind`, if there is one."""
+    if _has_mixed_kinds(values):
+        return None
     try:
         schemas = [pa.schema({"": each}) for each in (kind, pa.infer_type(values))]
         wider = pa.unify_schemas(schemas, promote_options="permissive").types[0]
         pa.array(values, wider)
     except _MISFITS:
         return None
-    # Arrow would turn True into 1.0.
-    return None if wider != pa.bool_() and any(isinstance(value, bool) for value in values) else wider
+    return wider
+
+
+def _has_mixed_kinds(values: list[Any]) -> bool:
+    """At any depth. Arrow would make some of those alike, such as True and 1.0."""
+    values = [value for value in values if value is not None]
+    kinds = set(map(type, values))
+    if kinds == {list}:
+        return _has_mixed_kinds(list(itertools.chain.from_iterable(values)))
+    if kinds == {dict}:
+        return any(_has_mixed_kinds([value.get(name) for value in values]) for name in set().union(*values))
+    return len(kinds) > 1 and kinds != {int, float}
 
 
 def _has_empty_struct(kind: pa.DataType) -> bool:
@@ -113,9 +137,4 @@ def _has_empty_struct(kind: pa.DataType) -> bool:
 def _as_text(value: object) -> str | None:
     if value is None:
         return None
-    return _valid(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-
-
-def _valid(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which UTF-8 cannot."""
-    return text.encode(errors="backslashreplace").decode()
+    return valid_text(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

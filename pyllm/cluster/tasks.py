@@ -3,16 +3,19 @@
 import math
 import reprlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from pyllm import Adapter, Model, arguments, formats
-from pyllm.cluster.workers import LoraSources, lora_scales
+from pyllm.cluster.tables import valid_text
+from pyllm.cluster.workers import portable
 from pyllm.errors import ArgumentError, DeviceError, Error, OutOfMemoryError, StateError
+from pyllm.formats.files import StrPath
 
-Result = dict[str, Any] | Error
+LoraSources: TypeAlias = StrPath | Sequence[StrPath] | Mapping[str, float] | None
+Result: TypeAlias = dict[str, Any] | Error
 
 
 class Row(NamedTuple):
@@ -39,10 +42,11 @@ class Task(ABC):
         self.batch_rows = arguments.integer("batch_rows", batch_rows, 1)
         self._outputs = outputs.append(pa.field("error", pa.string()))
         self.schema = pa.schema(field.with_name(prefix + field.name) for field in self._outputs)
-        self._lora = lora_scales(lora)
+        self._lora = _lora_scales(lora)
         self._adapters: list[Adapter] = []
 
     def download(self) -> None:
+        """Fetches the adapters, for a Ray that cannot reach the hub."""
         self._lora = {formats.resolve(source, adapter=True).absolute(): scale for source, scale in self._lora.items()}
 
     def check_columns(self, names: Collection[str]) -> None:
@@ -75,26 +79,21 @@ class Task(ABC):
     def _compute(self, model: Model, rows: Sequence[Row]) -> Sequence[Result]: ...
 
 
-def fields_in(table: pa.Table, names: Collection[str]) -> list[dict[str, Any]]:
-    """Some columns of a table, by row. Arrow gives every row and struct all fields, so nulls count as absent."""
-    columns = {name: table[name].to_pylist(maps_as_pydicts="lossy") for name in table.column_names if name in names}
-    return [_present({name: values[index] for name, values in columns.items()}) for index in range(len(table))]
-
-
 def is_absent(value: object) -> bool:
     """pandas writes NaN for what is missing."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _present(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _present(entry) for name, entry in value.items() if entry is not None}
-    return [_present(entry) for entry in value] if isinstance(value, list) else value
+def _lora_scales(lora: LoraSources) -> dict[StrPath, float]:
+    if isinstance(lora, Mapping):
+        return {portable("lora", source): scale for source, scale in lora.items()}
+    sources = [] if lora is None else lora if isinstance(lora, list | tuple) else [lora]
+    return {portable("lora", source): 1.0 for source in sources}
 
 
 def _fields_of(result: Result) -> dict[str, Any]:
     if isinstance(result, DeviceError | OutOfMemoryError | StateError):  # These are no fault of the row's.
         raise result
     if isinstance(result, Error):
-        return {"error": f"{type(result).__name__}: {result}".encode(errors="backslashreplace").decode()}
+        return {"error": valid_text(f"{type(result).__name__}: {result}")}
     return result

@@ -9,7 +9,7 @@ import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import pyllm
 from pyllm import arguments, formats
@@ -19,8 +19,6 @@ from pyllm.engine.devices import DeviceRequest
 from pyllm.engine.options import ContextSettings, given
 from pyllm.errors import ArgumentError, Error
 from pyllm.formats.files import StrPath
-
-LoraSources: TypeAlias = StrPath | Sequence[StrPath] | Mapping[str, float] | None
 
 _PLACING = ("device", "n_gpu_layers", "tensor_split", "tensor_devices")
 
@@ -123,13 +121,6 @@ def portable(name: str, source: object) -> StrPath:
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ArgumentError(f"{name} must be a path or a hub name, for workers to load, not {reprlib.repr(source)}")
     return Path(source).absolute() if os.path.exists(source) else source  # noqa: PTH110  # Path's own can raise.
-
-
-def lora_scales(lora: LoraSources) -> dict[StrPath, float]:
-    if isinstance(lora, Mapping):
-        return {portable("lora", source): scale for source, scale in lora.items()}
-    sources = [] if lora is None else lora if isinstance(lora, list | tuple) else [lora]
-    return {portable("lora", source): 1.0 for source in sources}
 
 
 def _checked(options: Mapping[str, Any], gpus: float) -> dict[str, Any]:

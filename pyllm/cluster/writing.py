@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pyllm import arguments
-from pyllm.cluster.datasets import joined
-from pyllm.cluster.reading import JSON_SUFFIXES, LINES, PARQUET_SUFFIXES
+from pyllm.cluster.reading import JSON_SUFFIXES, LINE, LINES, PARQUET_SUFFIXES
 from pyllm.cluster.spool import Spool
+from pyllm.cluster.tables import joined, values_in
 from pyllm.errors import ArgumentError
 from pyllm.formats.files import StrPath, quoted, replacing
 
@@ -55,7 +55,7 @@ def writing(path: Path, spool: Spool, results: pa.Schema) -> Iterator[Write]:
 
 
 def _json_lines(table: pa.Table, results: pa.Table) -> Iterator[bytes]:
-    lines = table[LINES.names[0]].to_pylist() if table.schema == LINES else _json_rows(table)
+    lines = table[LINE].to_pylist() if table.schema == LINES else _json_rows(table)
     for line, added in zip(lines, _json_rows(results), strict=True):
         given = line[1:-1].strip() if line else ""
         yield ("{" + given + (", " if given else "") + added[1:] + "\n").encode()
@@ -67,7 +67,8 @@ def _json_rows(table: pa.Table) -> Iterator[str]:
             shortest = pc.cast(pc.cast(table[index], pa.list_(pa.string())), pa.list_(pa.float64()))
             table = table.set_column(index, field.name, shortest)
     for batch in table.to_batches(max_chunksize=64):  # As Python objects, embeddings take eight times the memory.
-        for row in batch.to_pylist():
+        for values in zip(*map(values_in, batch.columns), strict=True):
+            row = dict(zip(batch.column_names, values, strict=True))
             try:
                 yield json.dumps(row, ensure_ascii=False, allow_nan=False, default=_spelled)
             except ValueError:

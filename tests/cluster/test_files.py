@@ -153,11 +153,41 @@ def test_all_lines_decide_the_types_in_parquet(convert, tmp_path, monkeypatch):
     }
 
 
+@pytest.mark.parametrize(
+    "values", [[{"a": 1.5}, {"a": True}], [[1.5], [True]], [[{"content": ["a"]}], [{"content": "bc"}]]]
+)
+@pytest.mark.parametrize("chunk_rows", [1, 2])
+def test_mixed_types_within_a_field_are_not_made_alike(convert, tmp_path, monkeypatch, values, chunk_rows):
+    monkeypatch.setattr("pyllm.cluster.reading._CHUNK_ROWS", chunk_rows)
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"prompt": "a", "meta": value}) for value in values))
+    with pytest.warns(UserWarning, match="'meta', so they are written as text"):
+        convert(tmp_path / "in.jsonl", tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet")["meta"].to_pylist() == list(map(json.dumps, values))
+
+
+def test_times_beyond_python_s_years(convert, tmp_path):
+    days = pa.array([0, 2_932_897], pa.date32())
+    spans = pa.ListArray.from_arrays([0, 0, 2], pa.StructArray.from_arrays([days], ["end"]))
+    pq.write_table(pa.table({"prompt": ["a", "b"], "day": days, "spans": spans}), tmp_path / "in.parquet")
+    convert(tmp_path / "in.parquet", tmp_path / "out.jsonl")
+    rows = list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()))
+    assert [row["day"] for row in rows] == [span["end"] for span in rows[1]["spans"]] == ["1970-01-01", "10000-01-01"]
+
+
+def test_a_folder_from_spark_or_ray(convert, tmp_path):
+    (folder := tmp_path / "parts").mkdir()
+    (folder / "part-0.json").write_bytes(SAVED["plain"])
+    (folder / "part-1.json.gz").write_bytes(SAVED["gzip"])
+    (folder / "part-2.json").touch()
+    convert(folder, tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet")["prompt"].to_pylist() == PROMPTS * 2
+
+
 def test_folders_and_lists_are_read_in_order(convert, tmp_path):
     (folder := tmp_path / "parts").mkdir()
     pq.write_table(pa.table({"prompt": ["c"], "late": [1]}), folder / "2.parquet")
     pq.write_table(pa.table({"prompt": ["a", "b"]}), folder / "1.parquet")
-    for name in ("_SUCCESS", "._1.parquet", "notes.txt"):
+    for name in ("_SUCCESS", "._1.parquet", "notes.txt", "dataset_info.json"):
         (folder / name).write_text("not data")
     convert([f"{folder}/", folder / "1.parquet"], tmp_path / "out.parquet", batch_rows=1)
     assert pq.read_table(tmp_path / "out.parquet", columns=["prompt", "late"]).to_pydict() == {
@@ -173,6 +203,9 @@ def test_folders_and_lists_are_read_in_order(convert, tmp_path):
         ("empty", "out.jsonl", "has no .jsonl or .parquet files"),
         (["in.jsonl", "in.parquet"], "out.jsonl", "all JSON Lines or all Parquet"),
         (["in.parquet", "other.parquet"], "out.jsonl", "'other.parquet' do not go with"),
+        (["huge.parquet", "other.parquet"], "out.jsonl", "types that do not go together"),
+        ("latin.parquet", "out.jsonl", "'latin.parquet' is damaged.*UTF8"),
+        ("in.jsonl", "folder.parquet", "cannot write 'folder.parquet': it is not a regular file"),
         ("in.jsonl", "./in.jsonl", "is an input"),
         ("in.jsonl", "out.csv", "must end in"),
         ("in.jsonl", "missing/out.jsonl", "cannot write"),
@@ -183,6 +216,9 @@ def test_bad_paths(convert, tmp_path, monkeypatch, inputs, output, message):
     (tmp_path / "empty").mkdir()
     (tmp_path / "in.jsonl").write_bytes(SAVED["plain"])
     pq.write_table(pa.table({"prompt": ["a"]}), "in.parquet")
-    pq.write_table(pa.table({"prompt": [1]}), "other.parquet")
+    (tmp_path / "folder.parquet").mkdir()
+    pq.write_table(pa.table({"prompt": [1.5]}), "other.parquet")
+    pq.write_table(pa.table({"prompt": [2**60 + 1]}), "huge.parquet")
+    pq.write_table(pa.table({"prompt": pa.array([b"caf\xe9"]).view(pa.string())}), "latin.parquet")
     with pytest.raises(ArgumentError, match=message):
         convert(inputs, output)
