@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 import os
+import re
 import reprlib
 import sys
 from collections.abc import Callable, Collection, Sequence
@@ -19,6 +20,8 @@ TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 TokensOrEmbeddings: TypeAlias = TokenIds | NDArray[np.floating[Any]]
 
 LARGEST_LENGTH = 2**31 - 1
+
+_SIZE = re.compile(r"\s*(\d{1,15}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
 
 _Function = TypeVar("_Function")
 
@@ -37,10 +40,33 @@ def number(name: str, value: Any, least: float = 0, most: float = math.inf) -> f
     return float(value)
 
 
+def byte_count(name: str, value: object) -> int:
+    """From a number of bytes, or from text such as "900M" (10^6 each), "1.5G" or "850MiB" (2^20 each)."""
+    if isinstance(value, str):
+        if not (match := _SIZE.fullmatch(value)):
+            raise ArgumentError(f"{name} must be a size such as 900M or 4.5G, not {value!r}")
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        value = round(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    return integer(name, value, 1, 2**62)
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ArgumentError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
+
+
+def check_text(text: object, what: str) -> None:
+    """Refuse anything but a string of valid Unicode."""
+    if not isinstance(text, str):
+        raise ArgumentError(f"{what} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        raise ArgumentError(
+            f"{what} is not valid Unicode: lone surrogate U+{code:04X} at index {error.start}"
+        ) from None
 
 
 def choice(name: str, value: object, options: Collection[str]) -> str:

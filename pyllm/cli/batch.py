@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from pyllm.cli.adapters import with_scales
 from pyllm.cli.devices import Devices
 from pyllm.cli.failures import unwinding
-from pyllm.cli.generation import Template, with_scales
 from pyllm.cli.options import Memory, Rope, Source
 from pyllm.cli.sampling import Sampling
+from pyllm.cli.template import Template
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError
 

@@ -12,8 +12,8 @@ import typer
 from typer import Argument, Option
 
 from pyllm import Model
+from pyllm.cli.adapters import Adapters
 from pyllm.cli.devices import Devices
-from pyllm.cli.generation import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.probe import FOUND, Probe
 from pyllm.cli.sides import (

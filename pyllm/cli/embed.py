@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 from pyllm import arguments
 from pyllm.cli import inputs
-from pyllm.cli.generation import Adapters
+from pyllm.cli.adapters import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError, UnsupportedError

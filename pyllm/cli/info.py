@@ -16,6 +16,7 @@ from pyllm.cli.options import AsJson, Memory, Source
 from pyllm.cli.terminal import printable, write, write_facts, write_json, write_table
 from pyllm.engine.devices import DeviceRequest, format_bytes
 from pyllm.engine.fitting import fit
+from pyllm.engine.footprint import PAGE_TOKENS
 from pyllm.engine.gpus import find_gpus
 from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
@@ -23,10 +24,8 @@ from pyllm.engine.options import ContextSettings, given
 from pyllm.engine.placement import Placement, describe_placement
 from pyllm.errors import ModelFileError, ModelWarning, OutOfMemoryError, UnsupportedError
 from pyllm.formats import Checkpoint, Metadata, StoredTensor
-from pyllm.formats.safetensors import INDEX_NAME, is_parallel, read_safetensors, weight_names
+from pyllm.formats.safetensors import is_parallel, read_safetensors, weight_paths
 
-# The tokens in a page of the cache, which are fewer than in the sliding windows in use.
-_PAGE = 64
 _LONGEST_VALUE = 2000
 
 
@@ -84,10 +83,9 @@ def _foreign_folder(folder: Path) -> Checkpoint:
     config = formats.read_config(folder)
     kind = config["model_type"]
     keys = {f"{kind}.{key}": value for key, value in config.items() if isinstance(value, int | float | str)}
-    names = weight_names([path.name for path in folder.iterdir()], lambda: folder / INDEX_NAME, repr(str(folder)))
-    paths = [folder / name for name in names]
+    paths = weight_paths(folder)
     # Only a family's table knows along which axis a tensor was cut, but any axis gives the same totals.
-    axis = 0 if any(map(is_parallel, names)) else None
+    axis = 0 if any(is_parallel(path.name) for path in paths) else None
     tensors = read_safetensors(paths, split_axis=lambda _: axis)
     metadata = Metadata({"general.architecture": kind, **keys})
     return Checkpoint(folder, "safetensors", metadata, tensors, sum(path.stat().st_size for path in paths))
@@ -99,7 +97,8 @@ def _cache(network: Network, options: Mapping[str, Any]) -> dict[str, Any]:
     cache = Cache(graph, settings.kv_type.codes, settings.cache_bytes)
     return {
         "type": settings.kv_type.name,
-        "bytes_per_token": (cache.bytes_for(_PAGE + 1) - cache.bytes_for(1)) // _PAGE,
+        # The sliding windows in use are longer than a page.
+        "bytes_per_token": (cache.bytes_for(PAGE_TOKENS + 1) - cache.bytes_for(1)) // PAGE_TOKENS,
         "tokens": settings.n_ctx,
         "bytes": cache.bytes_for(settings.n_ctx),
     }

@@ -1,6 +1,7 @@
 """Reading text from files and pipes, as any editor or shell may have written it."""
 
 import codecs
+import os
 import select
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from pyllm.arguments import file_path
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError
+from pyllm.formats.files import quoted
 
 _PATIENCE_SECONDS = 3
 
@@ -32,11 +34,16 @@ def read_piped() -> str:
     return _decode(sys.stdin.buffer.read(), "standard input")
 
 
+def exists(text: str) -> bool:
+    """Unlike those of Path, these do not raise for text that cannot be a file's name."""
+    return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+
+
 def read_file(path: Path) -> str:
     try:
-        return _decode(file_path("a file option", path).read_bytes(), repr(str(path)))
+        return _decode(file_path("a file option", path).read_bytes(), quoted(path))
     except OSError as error:
-        raise ArgumentError(f"cannot read {str(path)!r}: {error.strerror}") from None
+        raise ArgumentError(f"cannot read {quoted(path)}: {error.strerror}") from None
 
 
 def _decode(data: bytes, origin: str) -> str:

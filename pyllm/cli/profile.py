@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from pyllm.cli.generation import Adapters
+from pyllm.cli.adapters import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.terminal import printable, save, write, write_json, write_table
 from pyllm.debug import profile as profiling

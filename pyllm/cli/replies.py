@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pyllm import Chunk, Model, Usage
-from pyllm.cli.generation import TemplateOptions
+from pyllm.cli.template import TemplateOptions
 from pyllm.cli.terminal import aside, note, write
 from pyllm.engine.generate_options import GenerateOptions
 from pyllm.text import encode_chat, encode_prompt

@@ -9,12 +9,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from pyllm.cli import inputs
+from pyllm.cli.adapters import Adapters
 from pyllm.cli.chat import Chat
-from pyllm.cli.generation import Adapters, Drafts, Template
+from pyllm.cli.drafts import Drafts
 from pyllm.cli.messages import read_messages
 from pyllm.cli.options import Loading, Source
 from pyllm.cli.replies import Replier
 from pyllm.cli.sampling import Sampling
+from pyllm.cli.template import Template
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError, UnsupportedError
 

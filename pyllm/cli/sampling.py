@@ -15,8 +15,12 @@ from pyllm.errors import ArgumentError
 _BIAS = re.compile(r"(\d{1,10})(?:[=:]|(?=[+-]))(.+)", re.ASCII)
 
 
-def _option(help: str, *names: str, panel: str = "Sampling", **details: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel=panel, **details)
+def _option(help: str, *names: str, **details: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Sampling", **details)
+
+
+def _form_option(help: str, *names: str, **details: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Form", **details)
 
 
 @dataclass(frozen=True)
@@ -57,17 +61,13 @@ class Samplers:
 class Form:
     """What the reply has to look like."""
 
-    json_schema: Annotated[str | None, _option("A JSON schema. {}: any JSON.", "--json-schema", "-j", panel="Form")] = (
-        None
-    )
-    json_schema_file: Annotated[Path | None, _option("A file of one.", "--json-schema-file", "-jf", panel="Form")] = (
-        None
-    )
-    json_whitespace: Annotated[int | None, _option("The most between two JSON tokens.", panel="Form")] = None
-    grammar: Annotated[str | None, _option("A GBNF or Lark grammar.", panel="Form")] = None
-    grammar_file: Annotated[Path | None, _option("A file of one.", panel="Form")] = None
-    regex: Annotated[str | None, _option("A regex for the whole reply.", panel="Form")] = None
-    choice: Annotated[list[str] | None, _option("A possible reply. Repeatable.", panel="Form", metavar="TEXT")] = None
+    json_schema: Annotated[str | None, _form_option("A JSON schema. {}: any JSON.", "--json-schema", "-j")] = None
+    json_schema_file: Annotated[Path | None, _form_option("A file of one.", "--json-schema-file", "-jf")] = None
+    json_whitespace: Annotated[int | None, _form_option("The most between two JSON tokens.")] = None
+    grammar: Annotated[str | None, _form_option("A GBNF or Lark grammar.")] = None
+    grammar_file: Annotated[Path | None, _form_option("A file of one.")] = None
+    regex: Annotated[str | None, _form_option("A regex for the whole reply.")] = None
+    choice: Annotated[list[str] | None, _form_option("A possible reply. Repeatable.", metavar="TEXT")] = None
 
     def read(self) -> GenerateOptions:
         return {
@@ -103,7 +103,6 @@ class Sampling:
     ] = None
 
     def read(self) -> GenerateOptions:
-        breakers = self.dry_sequence_breaker
         return {
             **cast(GenerateOptions, dataclasses.asdict(self.samplers)),
             **self.form.read(),
@@ -114,10 +113,7 @@ class Sampling:
             "shift_keep": self.keep,
             "seed": None if self.seed < 0 else self.seed,
             "logit_bias": _biases(self.logit_bias) if self.logit_bias else None,
-            # A line's end is the usual breaker, and hard to type.
-            "dry_sequence_breakers": [text.replace("\\n", "\n") for text in breakers if text != "none"]
-            if breakers
-            else None,
+            "dry_sequence_breakers": _breakers(self.dry_sequence_breaker) if self.dry_sequence_breaker else None,
         }
 
 
@@ -125,6 +121,11 @@ def _text_or_file(flag: str, text: str | None, file: Path | None) -> str | None:
     if text is not None and file is not None:
         raise ArgumentError(f"give either {flag} or {flag}-file")
     return read_file(file) if file else text
+
+
+def _breakers(items: list[str]) -> list[str]:
+    """A line's end is the usual breaker, and hard to type."""
+    return [text.replace("\\n", "\n") for text in items if text != "none"]
 
 
 def _biases(items: list[str]) -> dict[int, float]:

@@ -10,10 +10,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from pyllm.cli.generation import Drafts, Template, with_scales
+from pyllm.cli.adapters import with_scales
+from pyllm.cli.drafts import Drafts
 from pyllm.cli.inputs import read_file
 from pyllm.cli.options import Loading, Source
 from pyllm.cli.sampling import Sampling
+from pyllm.cli.template import Template
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError
 

@@ -10,8 +10,8 @@ from typing import Any
 from pyllm import Model, formats
 from pyllm._graph import instruction_sets
 from pyllm.arguments import file_path, token_ids
+from pyllm.cli.adapters import Adapters
 from pyllm.cli.devices import Devices
-from pyllm.cli.generation import Adapters
 from pyllm.cli.options import Loading, Source
 from pyllm.cli.probe import Probe
 from pyllm.debug.recording import Recording, record

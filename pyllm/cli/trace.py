@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from pyllm.arguments import file_path
-from pyllm.cli.generation import Adapters
+from pyllm.cli.adapters import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.probe import FOUND, Probe
 from pyllm.cli.terminal import note, printable, write, write_json, write_table

@@ -10,9 +10,10 @@ import numpy as np
 
 from pyllm import models, nn
 from pyllm.engine.network import Network
+from pyllm.engine.quantization import used_as_floats
 from pyllm.errors import ModelWarning, UnsupportedError
 from pyllm.formats import Checkpoint, HuggingFaceTable, Metadata, Opened, StoredTensor
-from pyllm.formats.files import quoted
+from pyllm.formats.files import quoted, some_of
 from pyllm.formats.metadata import parsed
 from pyllm.formats.mixes import block_of
 from pyllm.formats.transforms import widened
@@ -79,10 +80,9 @@ def without_projections(checkpoint: Checkpoint) -> Checkpoint:
 def _used_tensors(folder: Checkpoint, weights: nn.Weights) -> dict[str, StoredTensor]:
     """llama.cpp refuses a file that has any others."""
     if unused := sorted(weights.unused):
-        more = f" and {len(unused) - 1} more" if unused[1:] else ""
-        message = f"the architecture does not use the tensor {unused[0]!r}{more}, which the file will not have"
+        message = f"the architecture does not use the tensor {some_of(unused)}, which the file will not have"
         warnings.warn(message, ModelWarning, stacklevel=5)
-    floats = {name.removesuffix(".transposed") for name, claim in weights.claims.items() if claim.is_floats}
+    floats = used_as_floats(weights)
     return {
         name: widened(tensor) if name in floats or _FULL_PRECISION.search(name) else tensor
         for name, tensor in folder.tensors.items()

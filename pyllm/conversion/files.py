@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from pyllm import arguments, formats
-from pyllm.conversion.common import files_of
 from pyllm.conversion.exporting import exported, typed_override, without_projections
 from pyllm.conversion.lora import adapter_contents
+from pyllm.conversion.paths import files_of
 from pyllm.conversion.plan import Options
 from pyllm.conversion.writing import Contents, Job, Written
 from pyllm.engine.network import Network
-from pyllm.engine.opening import open_checkpoint, table_for
+from pyllm.engine.opening import check_config, open_checkpoint
 from pyllm.engine.quantization import quantizable
 from pyllm.errors import ArgumentError
 from pyllm.formats import Checkpoint, Metadata
@@ -95,9 +95,7 @@ def _resolve(source: StrPath, *, wants_adapter: bool) -> Path:
         folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
         if _is_adapter(folder, wants_adapter=wants_adapter):
             return folder
-    return formats.resolve(
-        source, adapter=wants_adapter or None, check=lambda folder: formats.checked_config(folder, table_for(folder))
-    )
+    return formats.resolve(source, adapter=wants_adapter or None, check=check_config)
 
 
 def _is_adapter(path: Path, *, wants_adapter: bool) -> bool:

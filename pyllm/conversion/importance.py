@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from pyllm import arguments
 from pyllm._graph import OUTPUTS, TOKENS, Graph, Tensor
 from pyllm.conversion.chunks import Text, cut, name_of, read, using
-from pyllm.conversion.common import Progress, advancing, check_output, files_of
+from pyllm.conversion.paths import check_output, files_of
+from pyllm.conversion.progress import Progress, advancing
 from pyllm.engine.context import Context
 from pyllm.engine.model import Model
 from pyllm.engine.observer import Activation, Observer, Watch

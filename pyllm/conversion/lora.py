@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm import nn
-from pyllm.conversion.common import files_in, files_of
 from pyllm.conversion.exporting import gguf_table
+from pyllm.conversion.paths import files_in, files_of
 from pyllm.conversion.writing import Contents
 from pyllm.engine.adapter_loader import complete_keys
 from pyllm.engine.network import Network

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllm.conversion.chunks import Text, cut, read, using
-from pyllm.conversion.common import Progress, advancing
+from pyllm.conversion.progress import Progress, advancing
 from pyllm.engine.context import Context
 from pyllm.engine.model import Model
 from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pyllm import arguments
 from pyllm._graph import Backend
 from pyllm.conversion import budget
-from pyllm.conversion.common import Progress, advancing, byte_count
+from pyllm.conversion.progress import Progress, advancing
 from pyllm.errors import ArgumentError, ModelFileError, ModelWarning
 from pyllm.formats import TENSOR_TYPES, StoredTensor, TensorType
 from pyllm.formats.encoding import can_write
@@ -78,7 +78,7 @@ class Recipe:
         files = [] if imatrix is None or isinstance(imatrix, Imatrix) else [arguments.file_path("imatrix", imatrix)]
         return Recipe(
             None if mix is None else named_mix(argument, mix),
-            None if size is None else byte_count("size", size),
+            None if size is None else arguments.byte_count("size", size),
             Imatrix.load(imatrix) if isinstance(imatrix, str | os.PathLike) else imatrix,
             files,
             {pattern: _writable(name) for pattern, name in overrides.items()},

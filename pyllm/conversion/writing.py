@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from pyllm import arguments
 from pyllm._graph import Backend, supports_type
-from pyllm.conversion.common import advancing, byte_count, check_output
+from pyllm.conversion.paths import check_output
 from pyllm.conversion.plan import Choice, Options, Planner, Recipe
+from pyllm.conversion.progress import advancing
 from pyllm.errors import ModelFileError, ModelWarning, UnsupportedError
 from pyllm.formats import StoredTensor, TensorType
 from pyllm.formats.encoding import encode_tensor, require_finite
+from pyllm.formats.files import some_of
 from pyllm.formats.gguf_writer import lay_out, write_parts
 
 _QUANTIZATION_VERSION = 2  # of the block formats
@@ -67,7 +69,7 @@ class Job:
         self.recipe = Recipe.parse(argument, mix, options)
         self._output = arguments.file_path("output", output)
         split_size, threads = options.get("split_size"), options.get("threads")
-        self._split_bytes = None if split_size is None else byte_count("split_size", split_size)
+        self._split_bytes = None if split_size is None else arguments.byte_count("split_size", split_size)
         self._is_dry = arguments.flag("dry_run", options.get("dry_run", False))
         self._progress = options.get("progress")
         self._backend = Backend(threads=0 if threads is None else arguments.integer("threads", threads, 1))
@@ -133,6 +135,5 @@ def _warn_of_substitutes(choices: Mapping[str, Choice]) -> None:
         if choice.type != choice.wanted:
             groups.setdefault(choice, []).append(name)
     for (wanted, kind), names in groups.items():
-        more = f" and {len(names) - 1} more" if names[1:] else ""
-        message = f"rows that are not whole blocks of {wanted} make {names[0]!r}{more} fall back to {kind}"
+        message = f"rows that are not whole blocks of {wanted} make {some_of(names)} fall back to {kind}"
         warnings.warn(message, ModelWarning, stacklevel=4)

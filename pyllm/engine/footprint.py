@@ -11,7 +11,8 @@ from pyllm.engine.network import Entry, Network, Trace
 from pyllm.engine.options import ContextSettings
 from pyllm.engine.program import plan_size, sampled_rows
 
-_PAGE = 64
+PAGE_TOKENS = 64
+"""The positions in a page of the cache."""
 _FAR = 1 << 30  # Beyond any window.
 _LARGEST_PLAN = 1 << 20
 
@@ -55,11 +56,11 @@ class Footprint:
         def kept(tokens: int) -> NDArray[np.float64]:
             return np.array(graph.cache_bytes(self._settings.kv_type.codes, tokens), np.float64)
 
-        page, lasting_page = kept(_PAGE + 1) - kept(1), kept(_FAR + _PAGE) - kept(_FAR)
-        state, pages = kept(1) - page, -(-length // _PAGE)
+        page, lasting_page = kept(PAGE_TOKENS + 1) - kept(1), kept(_FAR + PAGE_TOKENS) - kept(_FAR)
+        state, pages = kept(1) - page, -(-length // PAGE_TOKENS)
         # So that a call can be undone, it keeps the windows and states from before it, and from before its last step.
         window_pages = 2 * (kept(length) - state - lasting_page * pages)
-        step_pages = (page - lasting_page) * 2 * (-(-self._settings.batch_size // _PAGE) + 1)
+        step_pages = (page - lasting_page) * 2 * (-(-self._settings.batch_size // PAGE_TOKENS) + 1)
         return (
             lasting_page * pages
             + np.minimum(window_pages + step_pages, (page - lasting_page) * (pages + 1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -152,10 +153,9 @@ def among(kind: type, options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def no_such_option(name: str) -> str:
+    """What to say of an option that `generate` does not have."""
     if name in ReplyOptions.__annotations__:
         return f"{name} is an option of chat, and not of generate"
-    import difflib
-
     near = difflib.get_close_matches(name, ChatOptions.__annotations__, 1)
     return f"there is no option named {name!r}" + (f"; the nearest is {near[0]}" if near else "")
 

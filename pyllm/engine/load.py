@@ -21,8 +21,10 @@ from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import Batching, ContextSettings, DetailedOptions, default_backend, given
 from pyllm.engine.weight_loader import Progress, load_weights
 from pyllm.errors import ArgumentError, ModelWarning
+from pyllm.formats.files import some_of
 from pyllm.formats.mixes import named_mix
 from pyllm.text import Tokenizer, load_tokenizer
+from pyllm.text.vocabulary import IMAGE_PLACEHOLDER
 
 
 def load(
@@ -119,7 +121,6 @@ def _filled(
             build = background.submit(build).result
         load_weights(network.weights.claims.values(), backend, **loading)
         tokenizer = build()
-    # A text model's folder may keep a multimodal sibling's placeholder for images, which no text encodes to.
     if tokenizer and tokenizer.vocab_size > network.config.vocabulary_size + _ends_in_placeholder(tokenizer):
         message = (
             f"the tokenizer has {tokenizer.vocab_size} tokens, but the model only {network.config.vocabulary_size}"
@@ -133,10 +134,9 @@ def _filled(
 
 
 def _ends_in_placeholder(tokenizer: Tokenizer) -> bool:
-    return tokenizer.piece(tokenizer.vocab_size - 1) == "<image_soft_token>"
+    return tokenizer.piece(tokenizer.vocab_size - 1) == IMAGE_PLACEHOLDER
 
 
 def _warn_about(problem: str, names: Sequence[str]) -> None:
     if names:
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        warnings.warn(f"{problem} these tensors: {', '.join(map(repr, names[:3]))}{more}", ModelWarning, stacklevel=3)
+        warnings.warn(f"{problem} these tensors: {some_of(names, 3)}", ModelWarning, stacklevel=3)

@@ -16,9 +16,9 @@ def open_checkpoint(
     source: str | os.PathLike[str], *, mmap: bool = True, overrides: Mapping[str, Any] | None = None
 ) -> Checkpoint:
     """Finds or downloads a model, and reads its metadata."""
-    path: Path = formats.resolve(source, check=lambda folder: formats.checked_config(folder, table_for(folder)))
+    path = formats.resolve(source, check=check_config)
     if path.is_dir():
-        checkpoint = with_modules(formats.open_folder(path, table_for(path), mmap=mmap), mmap=mmap)
+        checkpoint = with_modules(formats.open_folder(path, _table_for(path), mmap=mmap), mmap=mmap)
     else:
         checkpoint = formats.open_gguf(path, mmap=mmap)
         checkpoint = dataclasses.replace(checkpoint, tensors=formats.with_stacked_experts(checkpoint.tensors))
@@ -28,5 +28,10 @@ def open_checkpoint(
     )
 
 
-def table_for(folder: Path) -> formats.HuggingFaceTable:
+def check_config(folder: Path) -> None:
+    """Refuses a folder that no family can run, before its weights are downloaded."""
+    formats.checked_config(folder, _table_for(folder))
+
+
+def _table_for(folder: Path) -> formats.HuggingFaceTable:
     return models.by_model_type(formats.read_config(folder)["model_type"]).table

@@ -8,12 +8,17 @@ from pyllm.formats.mixes import Mix, fitting_type, is_sensitive, wanted_types
 from pyllm.nn import Weights
 
 
+def used_as_floats(weights: Weights) -> set[str]:
+    """The stored tensors that an architecture reads with other ops than products and lookups."""
+    return {name.removesuffix(".transposed") for name, claim in weights.claims.items() if claim.is_floats}
+
+
 def quantizable(tensors: Mapping[str, StoredTensor], weights: Weights) -> list[StoredTensor]:
     """The matrices that a mix is about, given what an architecture asked of these tensors.
 
     Those that it passes over, such as blocks for multi-token prediction, are among them: other engines may run them.
     """
-    floats = {name.removesuffix(".transposed") for name, claim in weights.claims.items() if claim.is_floats}
+    floats = used_as_floats(weights)
 
     def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
         # A convolution's rows are longer in memory than in its file.

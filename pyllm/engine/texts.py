@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pyllm.arguments import check_text
 from pyllm.engine.network import Network
 from pyllm.engine.work import Input, parse_input
 from pyllm.errors import ArgumentError, ContextFullError, ModelFileError, UnsupportedError
 from pyllm.text import Tokenizer, encode_pairs, encode_texts
-from pyllm.text.tokenizer import check_text
 
 _TEMPLATE_KEY = "tokenizer.chat_template.rerank"
 

@@ -28,19 +28,19 @@ from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
 from pyllm.samplers import LogitBias, Sampler
 from pyllm.samplers.chain import Link
 from pyllm.text import Tokenizer
+from pyllm.text.vocabulary import MASK_TEXTS, ROLE_KEYS
 
 if TYPE_CHECKING:
     from pyllm.text.grammar import Constraint
 
 # The defaults that were published with LLaDA and LLaDA2.
 _BLOCK = 32
-_MASKS = 128
+_MASKS_AT_ONCE = 128
 _THRESHOLD = 0.95
 
 _UNORDERED = ("temperature", "top_k", "top_p", "min_p")  # The recommendations that need no history.
 
-_MASK_KEY = "tokenizer.ggml.mask_token_id"
-_MASK_TEXTS = ("<|mask|>", "<|mdm_mask|>")
+_MASK_KEY = ROLE_KEYS["mask"]
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ class Unmasker(Generator):
             block=block,
             steps=min(arguments.integer("unmask_steps", options.get("unmask_steps", block), 1), block),
             threshold=arguments.number("unmask_threshold", threshold, 0, 1),
-            masks=-(-_MASKS // block) * block,
+            masks=-(-_MASKS_AT_ONCE // block) * block,
         )
 
 
@@ -199,5 +199,5 @@ def _mask_token(network: Network, tokenizer: Tokenizer | None) -> int | None:
             if not 0 <= keys.integer(key) < size:
                 raise keys.invalid(key, f"one of the {size} token ids")
             return keys.integer(key)
-    spellings = [tokenizer.encode(text, parse_special=True) for text in _MASK_TEXTS] if tokenizer else []
+    spellings = [tokenizer.encode(text, parse_special=True) for text in MASK_TEXTS] if tokenizer else []
     return next((ids[0] for ids in spellings if len(ids) == 1 and ids[0] < size), None)

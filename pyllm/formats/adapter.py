@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pyllm._graph import Backend, supports_type
 from pyllm.errors import ModelFileError, ModelWarning, UnsupportedError
 from pyllm.formats.checkpoint import StoredTensor
-from pyllm.formats.files import quoted
+from pyllm.formats.files import quoted, some_of
 from pyllm.formats.gguf import open_gguf
 from pyllm.formats.low_rank import LowRank, Site
 from pyllm.formats.metadata import Metadata
@@ -97,7 +97,7 @@ def _read_peft(path: Path, base: BaseModel) -> dict[Site, LowRank]:
                 f"its {copy.name!r} of {list(copy.shape)} is not this model's {name!r}"
             )
     if skipped := sorted(folder.skipped):
-        modules = repr(skipped[0]) + (f" and {len(skipped) - 1} more" if skipped[1:] else "")
+        modules = some_of(skipped)
         if not changes:
             raise UnsupportedError(f"{quoted(path)} changes only parts that are not run: {modules}")
         warnings.warn(f"{quoted(path)} also changes parts that are not run: {modules}", ModelWarning, stacklevel=5)

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
@@ -45,6 +45,11 @@ _SIGNATURES = _TEXT_SIGNATURES | {
 def quoted(path: StrPath) -> str:
     """A path as errors show it: on one line, and free of terminal escapes."""
     return repr(os.fspath(path))
+
+
+def some_of(names: Sequence[str], shown: int = 1) -> str:
+    """The first names, quoted, and how many more there are."""
+    return ", ".join(map(repr, names[:shown])) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from pyllm.formats.config import read_config, sampling_keys, typed
 from pyllm.formats.files import StrPath, quoted, read_json
 from pyllm.formats.metadata import Metadata
 from pyllm.formats.packed import joined
-from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
+from pyllm.formats.safetensors import read_safetensors, weight_paths
 from pyllm.formats.table import HuggingFaceTable
 
 _HEADLESS_CLASS = re.compile(r"\w+((?<!LMHead)Model|Classification)")
@@ -35,8 +35,7 @@ def open_folder(folder: StrPath, table: HuggingFaceTable, *, mmap: bool = True) 
     stored = {key: _as_stored(value) for key, value in values.items() if value is not None}
     origin = f"the metadata made from {quoted(folder / 'config.json')}"
 
-    names = weight_names([path.name for path in folder.glob("*")], lambda: folder / INDEX_NAME, quoted(folder))
-    paths = [folder / name for name in names]
+    paths = weight_paths(folder)
     sources = read_safetensors(
         paths, mmap=mmap, skip=lambda name: table.drops(name, config), split_axis=table.split_axis
     )

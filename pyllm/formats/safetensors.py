@@ -59,6 +59,12 @@ def weight_names(names: Collection[str], index: Callable[[], Path], where: str) 
     raise ModelFileError(f"{where} has no weights: neither {SINGLE_NAME} nor {INDEX_NAME} is there")
 
 
+def weight_paths(folder: Path) -> list[Path]:
+    """The same, for a folder on this machine."""
+    names = weight_names([path.name for path in folder.glob("*")], lambda: folder / INDEX_NAME, quoted(folder))
+    return [folder / name for name in names]
+
+
 def read_safetensors(
     paths: Iterable[Path],
     *,

@@ -10,7 +10,7 @@ from pyllm.formats.checkpoint import Checkpoint, StoredTensor
 from pyllm.formats.config import typed
 from pyllm.formats.files import quoted, read_json, read_json_text, wrong_content
 from pyllm.formats.metadata import Metadata
-from pyllm.formats.safetensors import INDEX_NAME, read_safetensors, weight_names
+from pyllm.formats.safetensors import read_safetensors, weight_paths
 from pyllm.formats.transforms import misshapen, widened
 
 _ORDER = ["Transformer", "Pooling", "Dense", "Dense", "Normalize"]
@@ -122,8 +122,7 @@ def _dense(folder: Path, mmap: bool) -> tuple[str, dict[str, StoredTensor]]:
     if not function.startswith("torch.nn.") or (activation := function.rpartition(".")[2]) not in _ACTIVATIONS:
         raise UnsupportedError(f"{quoted(path)} has the activation {function!r}, which is not supported")
 
-    names = weight_names([file.name for file in folder.glob("*")], lambda: folder / INDEX_NAME, quoted(folder))
-    stored = read_safetensors([folder / name for name in names], mmap=mmap)
+    stored = read_safetensors(weight_paths(folder), mmap=mmap)
     outputs, inputs = config.integer("out_features"), config.integer("in_features")
     shapes = {"weight": (outputs, inputs)} | ({"bias": (outputs,)} if config.flag("bias", True) else {})
     parts = {}

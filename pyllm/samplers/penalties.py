@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from pyllm.arguments import LARGEST_LENGTH, integer, number
+from pyllm.arguments import LARGEST_LENGTH, check_text, integer, number
 from pyllm.errors import ArgumentError
 from pyllm.samplers.breakers import breaker_table
 from pyllm.samplers.sampler import Description, Sampler, Vocabulary, count_or_all, parameter
-from pyllm.text.tokenizer import check_text
 
 _LARGEST = 1e20  # So that no sum of penalties overflows.
 _MOST_BREAKERS = 256

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError
-from pyllm.text.tokenizer import Tokenizer, check_text
+from pyllm.text.tokenizer import Tokenizer
 from pyllm.text.vocabulary import FIRST_TEXT, SECOND_TEXT
 
 

@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError, ModelWarning, TemplateError
 from pyllm.text.messages import Message, checked_messages, plain_data
 from pyllm.text.meter import LimitError
-from pyllm.text.tokenizer import Tokenizer, check_text
+from pyllm.text.tokenizer import Tokenizer
 
 _OWN_OPTIONS = ("messages", "tools", "add_generation_prompt")
 
@@ -106,9 +107,8 @@ class Chat:
 
         # The tag shows where the message ends, and the space after it whether the template trims messages.
         tag = random_tag()
-        text, found, rest = self._run([*earlier, final | {"content": f"{final['content']}{tag} "}], False).rpartition(
-            tag
-        )
+        tagged = final | {"content": f"{final['content']}{tag} "}
+        text, found, rest = self._run([*earlier, tagged], add_generation_prompt=False).rpartition(tag)
         if not found:
             raise TemplateError("the chat template leaves out the final message, so it cannot be continued")
         text = text.replace(tag + " ", "").replace(tag, "")

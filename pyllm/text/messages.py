@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError
-from pyllm.text.tokenizer import check_text
 
 Message: TypeAlias = dict[str, Any]
 

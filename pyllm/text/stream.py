@@ -4,8 +4,9 @@ import re
 from codecs import utf_8_decode
 from collections.abc import Iterable, Mapping, Sequence
 
+from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError
-from pyllm.text.tokenizer import Tokenizer, check_text, starts_text
+from pyllm.text.tokenizer import Tokenizer, starts_text
 
 # Decoded text never holds a surrogate, so those can stand for control tokens.
 _STAND_INS = range(0xD800, 0xE000)

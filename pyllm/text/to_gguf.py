@@ -16,11 +16,10 @@ from pyllm.text.encoder import Encoder
 from pyllm.text.from_folder import read_folder_vocabulary
 from pyllm.text.from_gguf import TokenType, read_gguf_vocabulary
 from pyllm.text.gguf_kinds import Keys, descriptions
-from pyllm.text.vocabulary import END_OF_TURN, ROLE_KEYS, TEMPLATE_KEY, Vocabulary
+from pyllm.text.vocabulary import END_OF_TURN, IMAGE_PLACEHOLDER, MASK_TEXTS, ROLE_KEYS, TEMPLATE_KEY, Vocabulary
 
 _PREFIX = "tokenizer.ggml."
 _NO_TOKEN = 2**32 - 1
-_MASKS = ("<|mask|>", "<|mdm_mask|>")
 # With one of these overridden, the user has said how text is to be split.
 _SPLITTING = ("pre", "add_space_prefix", "remove_extra_whitespaces", "normalizer.", "metaspace.")
 
@@ -86,8 +85,7 @@ def _check_size(source: Vocabulary, rows: int, folder: Path) -> None:
     problem = f"the tokenizer of {quoted(folder)} has {len(source.pieces)} tokens, but the model only {rows}"
     if any(token_id not in source.added or token_id in source.prefix + source.suffix for token_id in beyond):
         raise ModelFileError(problem)
-    # A text model's folder may keep a multimodal sibling's placeholder for images.
-    if lost := [source.pieces[token_id] for token_id in beyond if source.pieces[token_id] != "<image_soft_token>"]:
+    if lost := [source.pieces[token_id] for token_id in beyond if source.pieces[token_id] != IMAGE_PLACEHOLDER]:
         warnings.warn(f"{problem}, so the file ends before {lost[0]!r}", ModelWarning, stacklevel=5)
 
 
@@ -114,7 +112,7 @@ def _fitted(keys: Keys, source: Vocabulary, rows: int) -> Keys:
 def _roles(source: Vocabulary, rows: int, folder: Path) -> dict[str, Any]:
     """In GGUF, what comes before a text is BOS, and what comes after it is EOS."""
     roles = dict(source.roles)
-    for text in source.controls.keys() & _MASKS:
+    for text in source.controls.keys() & MASK_TEXTS:
         roles.setdefault("mask", source.controls[text])
     for role, frame in [("bos", source.prefix), ("eos", source.suffix)]:
         if len(frame) > 1:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError, ModelFileError
 from pyllm.text import spelling
 from pyllm.text.vocabulary import Vocabulary
@@ -168,16 +169,3 @@ def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
 def starts_text(tokenizer: Tokenizer, before: Sequence[int]) -> bool:
     """Whether what follows some tokens is where encoding puts its space: at the start, or after a control token."""
     return len(before) == 0 or before[-1] in tokenizer._control_ids
-
-
-def check_text(text: object, what: str) -> None:
-    """Refuse anything but a string of valid Unicode."""
-    if not isinstance(text, str):
-        raise ArgumentError(f"{what} must be a string, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        code = ord(text[error.start])
-        raise ArgumentError(
-            f"{what} is not valid Unicode: lone surrogate U+{code:04X} at index {error.start}"
-        ) from None

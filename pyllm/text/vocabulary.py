@@ -37,6 +37,11 @@ _END_OF_TURN_BESIDE = {"[gMASK]": ("<|user|>", "<|observation|>"), "<|eos|>": ("
 _GEMMA_MARKERS = frozenset({"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'})
 _HARMONY_MARKERS = frozenset({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"})
 
+MASK_TEXTS = ("<|mask|>", "<|mdm_mask|>")
+"""What models that unmask call their mask."""
+IMAGE_PLACEHOLDER = "<image_soft_token>"
+"""A text model's folder may keep this from a multimodal sibling, though the model has no row for it."""
+
 ROLE_KEYS = {
     "bos": "tokenizer.ggml.bos_token_id",
     "eos": "tokenizer.ggml.eos_token_id",

@@ -1,6 +1,6 @@
 import pytest
 
-from pyllm.cli.generation import Template
+from pyllm.cli.template import Template
 from pyllm.text.template import compile_template
 
 

@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import TypeAlias
 
+import numpy as np
+
 Ranges: TypeAlias = tuple[tuple[int, int], ...]
 
 EVERY: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode))  # UTF-8 cannot spell a surrogate.
@@ -71,8 +73,6 @@ def _escaped(code: int) -> str:
 
 
 def _all_characters() -> str:
-    import numpy as np
-
     return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 

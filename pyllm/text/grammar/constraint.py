@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError, GrammarError
 from pyllm.text.grammar import budget, lark
 from pyllm.text.grammar.expressions import NOTHING, as_regex, literal
@@ -17,7 +18,6 @@ from pyllm.text.grammar.gbnf import gbnf_to_lark, is_gbnf
 from pyllm.text.grammar.json_rules import json_grammar
 from pyllm.text.grammar.patterns import read_regex
 from pyllm.text.grammar.schema import is_model
-from pyllm.text.tokenizer import check_text
 
 # MULTILINE changes nothing for anchors at the ends of a whole match.
 _FLAGS = {re.ASCII: "a", re.IGNORECASE: "i", re.DOTALL: "s", re.VERBOSE: "x"}

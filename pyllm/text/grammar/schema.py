@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
+from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError, GrammarError
 from pyllm.text.grammar import budget
 from pyllm.text.grammar.expressions import MOST_REPEATS, Expression, match_ends
 from pyllm.text.grammar.formats import INTEGER_FORMATS, STRING_FORMATS, UNENFORCEABLE_FORMATS
 from pyllm.text.grammar.patterns import read_pattern, read_regex
 from pyllm.text.keywords import ANNOTATIONS, is_annotation
-from pyllm.text.tokenizer import check_text
 
 # A "fraction" is a number that is not an integer, so that no value has two types.
 TYPES = ("object", "array", "string", "integer", "fraction", "boolean", "null")
