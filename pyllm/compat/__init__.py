@@ -1,7 +1,7 @@
 """llama-cpp-python's high-level interface, on pyllm. docs/llama-cpp-python.md says what differs."""
 
 from pyllm.compat import constants
-from pyllm.compat.chat_formats import Jinja2ChatFormatter
+from pyllm.compat.chat_formats import Jinja2ChatFormatter, get_chat_completion_handler
 from pyllm.compat.grammar import JSON_GBNF, LlamaGrammar
 from pyllm.compat.hints import (
     BaseLlamaCache,
@@ -19,6 +19,7 @@ from pyllm.compat.hooks import (
     StoppingCriteriaList,
 )
 from pyllm.compat.llama import Llama
+from pyllm.compat.loading import llama_supports_gpu_offload
 from pyllm.compat.modules import install
 from pyllm.compat.stepping import LlamaState
 from pyllm.compat.tokenizer import LlamaTokenizer
@@ -41,7 +42,9 @@ __all__ = [
     "MinTokensLogitsProcessor",
     "StoppingCriteria",
     "StoppingCriteriaList",
+    "get_chat_completion_handler",
     "install",
+    "llama_supports_gpu_offload",
 ]
 
 

@@ -3,7 +3,8 @@
 import os
 import random
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 import pyllm
 from pyllm import arguments, formats
 from pyllm.compat.constants import DEFAULT_SEED
+from pyllm.compat.forms import listed, rounded_up
 from pyllm.compat.hints import LlamaDraftModel, LlamaPromptLookupDecoding
 from pyllm.compat.memory import Memory
 from pyllm.compat.tokenizer import LlamaTokenizer
@@ -72,8 +74,18 @@ class Base:
 
     def set_seed(self, seed: int) -> None:
         """Fix the seeds of the calls to come. -1 and `LLAMA_DEFAULT_SEED` draw one at random."""
-        seed = arguments.integer("seed", seed, -1, 2**64 - 1)
-        self._seed = secrets.randbits(32) if seed in (-1, DEFAULT_SEED) else seed
+        seed = arguments.integer("seed", seed, -(2**63), 2**64 - 1)
+        seed = seed % 2**32 if seed < 0 else seed  # llama.cpp's seeds are unsigned.
+        self._seed = secrets.randbits(32) if seed == DEFAULT_SEED else seed
+
+    # Many programs read these, though they are private.
+    _n_ctx, _n_vocab = property(n_ctx), property(n_vocab)
+
+    @property
+    def _model(self) -> SimpleNamespace:
+        return SimpleNamespace(
+            token_get_text=self._tokenizer.piece, n_ctx_train=lambda: self._keys.integer("context_length", 0)
+        )
 
     @property
     def _memory(self) -> Memory:
@@ -86,10 +98,12 @@ class Base:
         self.set_seed(random.Random(self._seed).getrandbits(31) if given is None else given)
         return self._seed
 
-    def _generation_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+    def _generation_options(self, given: Mapping[str, Any], more_stops: Sequence[str] = ()) -> dict[str, Any]:
         """The options of `generate` and `chat` for the arguments of a call, apart from sampling."""
-        limit = arguments.integer("max_tokens", given["max_tokens"] or 0, -(2**63), 2**63)
-        options = {"max_tokens": limit if limit > 0 else None, "stop": given["stop"] or None, "penalize_prompt": False}
+        limit = arguments.integer("max_tokens", rounded_up(given["max_tokens"] or 0), -(2**63), 2**63)
+        stops = listed(given["stop"])
+        stops = [stop for stop in (stops if isinstance(stops, list) else [stops]) if stop] + list(more_stops)
+        options: dict[str, Any] = {"max_tokens": limit if limit > 0 else None, "stop": stops, "penalize_prompt": False}
         if isinstance(self.draft_model, LlamaPromptLookupDecoding):
             options |= {"draft": "ngram", "draft_tokens": self.draft_model.num_pred_tokens}
         return options | {"lora": self._memory.adapter}

@@ -3,9 +3,9 @@
 import json
 import reprlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import pyllm
 from pyllm.errors import ModelWarning, UnsupportedError
@@ -53,9 +53,9 @@ class Jinja2ChatFormatter:
         given = plain_data({"messages": messages, **self._settings, **variables}, "the variables")
         return ChatFormatterResponse(compile_template(self.template).render(given), [self.eos_token])
 
-    def to_chat_handler(self) -> Self:
-        """It serves as its own handler."""
-        return self
+    def to_chat_handler(self) -> "ChatHandler":
+        """The function that answers a chat with this template."""
+        return ChatHandler(self)
 
     @property
     def _settings(self) -> dict[str, object]:
@@ -68,8 +68,36 @@ class Jinja2ChatFormatter:
         return ChatFormat(f"{settings}{{{{ '' }}}}{self.template}", [stop for stop in stops if stop])
 
 
-def named_format(name: object, tokenizer: pyllm.Tokenizer) -> ChatFormat:
-    """None is the model's own template."""
+@dataclass(frozen=True)
+class ChatHandler:
+    """Takes a `Llama` and the arguments of `create_chat_completion`. Any other keyword is a variable of the template.
+
+    Programs wrap one to set such a variable as `enable_thinking`.
+    """
+
+    source: str | Jinja2ChatFormatter
+
+    def __call__(self, *, llama: Any, **given: Any) -> Any:
+        return llama._chat(self.source, given)
+
+
+def get_chat_completion_handler(name: str) -> ChatHandler:
+    """The `chat_handler` that a `chat_format` stands for."""
+    check_name(name)
+    return ChatHandler(name)
+
+
+def own_handlers(metadata: Mapping[str, str]) -> dict[str, Callable[..., Any]]:
+    """For each of the model's templates."""
+    keys = [key.removeprefix("tokenizer.") for key in metadata]
+    names = [OWN_FORMAT if key == "chat_template" else key for key in keys]
+    return {name: ChatHandler(name) for name in names if name.startswith(_OWN_PREFIX)}
+
+
+def format_of(name: object, tokenizer: pyllm.Tokenizer) -> ChatFormat:
+    """For a `chat_format` or a formatter. None is the model's own template."""
+    if isinstance(name, Jinja2ChatFormatter):
+        return name._format(tokenizer)
     if name is None and tokenizer.chat_template is None:
         message = "the model has no chat template, so it gets Llama 2's, as in llama-cpp-python; name a chat_format"
         warnings.warn(message, ModelWarning, stacklevel=4)

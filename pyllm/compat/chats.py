@@ -1,11 +1,12 @@
 """`Llama.create_chat_completion`."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyllm
 from pyllm.compat import chat_requests
-from pyllm.compat.chat_formats import ChatFormat, Jinja2ChatFormatter, named_format
+from pyllm.compat.chat_formats import Jinja2ChatFormatter, format_of
 from pyllm.compat.completions import Completions
 from pyllm.compat.grammar import LlamaGrammar
 from pyllm.compat.hooks import LogitsProcessor
@@ -21,6 +22,7 @@ class Chats(Completions):
 
     chat_format: str | None
     chat_handler: Callable[..., Any] | None
+    _chat_handlers: dict[str, Callable[..., Any]]
 
     def create_chat_completion(
         self,
@@ -55,25 +57,10 @@ class Chats(Completions):
     ) -> Any:
         """Reply to messages. The result is a dict in OpenAI's shape or, with `stream`, an iterator of them."""
         given = {name: value for name, value in locals().items() if name != "self"}
-        if self.chat_handler and not isinstance(self.chat_handler, Jinja2ChatFormatter):
-            return self.chat_handler(llama=self, **given)
-        if top_logprobs and not logprobs:
-            raise ArgumentError("top_logprobs would have no effect without logprobs=True")
-        format = self._format()
-        conversation, own, prompt = chat_requests.prepare(self._tokenizer, format, given)
-        given |= {"grammar": chat_requests.grammar_of(given), "stop": chat_requests.stops(stop, format)}
-        options = self._generation_options(given) | own
-        options["logprobs"] = (top_logprobs or 0) if logprobs else None
-        samplers = self._chain(prompt, given)
-        self._begin(prompt)
-        chunks = self._followed(prompt, self._memory.model.chat(conversation, stream=True, sampler=samplers, **options))
-
-        envelope = Envelope("chatcmpl", "chat.completion.chunk" if stream else "chat.completion", self._name(model))
-        if stream:
-            blank = _BLANK_CALL if chat_requests.names_tool(own["tool_choice"]) else {}
-            return self._deltas(with_content(chunks), envelope, blank, has_logprobs=bool(logprobs))
-        (completion,) = [chunk.completion for chunk in chunks if chunk.completion]
-        return self._reply(completion, envelope)
+        handler = self.chat_handler or self._chat_handlers.get(str(self.chat_format))
+        if handler is None or isinstance(handler, Jinja2ChatFormatter):
+            return self._chat(handler or self.chat_format, given)
+        return handler(llama=self, **given)
 
     def create_chat_completion_openai_v1(self, *positional: Any, **named: Any) -> Any:
         """`create_chat_completion`, with results of the `openai` package's types."""
@@ -84,10 +71,28 @@ class Chats(Completions):
             return ChatCompletion.model_validate(result)
         return map(ChatCompletionChunk.model_validate, result)
 
-    def _format(self) -> ChatFormat:
-        if isinstance(self.chat_handler, Jinja2ChatFormatter):
-            return self.chat_handler._format(self._tokenizer)
-        return named_format(self.chat_format, self._tokenizer)
+    def _chat(self, source: str | Jinja2ChatFormatter | None, keywords: Mapping[str, Any]) -> Any:
+        """What a `ChatHandler` does."""
+        given = {name: keywords.get(name, default) for name, default in _DEFAULTS.items()}
+        variables = {name: value for name, value in keywords.items() if name not in _DEFAULTS}
+        if given["top_logprobs"] and not given["logprobs"]:
+            raise ArgumentError("top_logprobs would have no effect without logprobs=True")
+        format = format_of(source, self._tokenizer)
+        conversation, own, prompt = chat_requests.prepare(self._tokenizer, format, given, variables)
+        given["grammar"] = chat_requests.grammar_of(given)
+        options = self._generation_options(given, format.stop) | own
+        options["logprobs"] = (given["top_logprobs"] or 0) if given["logprobs"] else None
+        samplers = self._chain(prompt, given)
+        self._begin(prompt)
+        chunks = self._followed(prompt, self._memory.model.chat(conversation, stream=True, sampler=samplers, **options))
+
+        kind = "chat.completion.chunk" if given["stream"] else "chat.completion"
+        envelope = Envelope("chatcmpl", kind, self._name(given["model"]))
+        if given["stream"]:
+            blank = _BLANK_CALL if chat_requests.names_tool(own["tool_choice"]) else {}
+            return self._deltas(with_content(chunks), envelope, blank, has_logprobs=bool(given["logprobs"]))
+        (completion,) = [chunk.completion for chunk in chunks if chunk.completion]
+        return self._reply(completion, envelope)
 
     def _reply(self, completion: pyllm.Completion, envelope: Envelope) -> Result:
         message = completion.message
@@ -107,6 +112,13 @@ class Chats(Completions):
                 yield envelope.around(logprobs, delta=blank | _delta(chunk))
             if chunk.finish_reason:
                 yield envelope.around(None, chunk.finish_reason, delta=dict(blank))
+
+
+_DEFAULTS = {
+    name: None if parameter.default is parameter.empty else parameter.default
+    for name, parameter in inspect.signature(Chats.create_chat_completion).parameters.items()
+    if name != "self"
+}
 
 
 def _delta(chunk: pyllm.Chunk) -> Result:

@@ -6,6 +6,7 @@ from typing import Any
 from pyllm.compat import constants
 from pyllm.compat.base import Base
 from pyllm.compat.errors import PromptTooLongError
+from pyllm.compat.forms import listed
 from pyllm.compat.shapes import Result
 from pyllm.errors import UnsupportedError
 from pyllm.text import encode_texts
@@ -31,7 +32,7 @@ class Embeddings(Base):
         # Models that see the whole text have learned their positions, or were never meant for more.
         is_causal = self._keys.flag("attention.causal", True)
         limit = model.n_ctx if is_causal else min(model.n_ctx, self._keys.integer("context_length"))
-        texts = [input] if isinstance(input, str) else input
+        texts = [input] if isinstance(input, str) else listed(input)
         encoded = encode_texts(self._tokenizer, texts, limit=limit if truncate else None)
         if (longest := max(map(len, encoded), default=0)) > limit:
             raise PromptTooLongError.of(longest, limit)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from pyllm import arguments
 from pyllm.compat import constants, hub
-from pyllm.compat.chat_formats import OWN_FORMAT, check_name
+from pyllm.compat.chat_formats import OWN_FORMAT, check_name, own_handlers
 from pyllm.compat.chats import Chats
 from pyllm.compat.embeddings import Embeddings
 from pyllm.compat.hints import BaseLlamaCache, LlamaDraftModel
@@ -21,7 +21,10 @@ from pyllm.compat.stepping import Stepping
 
 _CONTEXT_FIELDS = ("n_batch", "n_ubatch", "n_threads", "n_threads_batch", "pooling_type", "rope_freq_base")
 _MODEL_FIELDS = ("n_gpu_layers", "split_mode", "main_gpu", "vocab_only", "use_mmap", "use_mlock")
-_ATTRIBUTES = ("n_batch", "n_threads", "n_threads_batch", "lora_base", "lora_path", "lora_scale", "verbose")
+_ATTRIBUTES = (
+    *("n_batch", "n_threads", "n_threads_batch", "tensor_split", "kv_overrides"),
+    *("lora_base", "lora_path", "lora_scale", "spm_infill", "verbose"),
+)
 # Programs change these between calls.
 _CHANGEABLE = ("chat_format", "chat_handler", "draft_model", "last_n_tokens_size")
 
@@ -101,6 +104,7 @@ class Llama(Chats, Embeddings, Stepping):
         self.model_path = os.fspath(model_path)
         self.cache: BaseLlamaCache | None = None
         vars(self).update({name: given[name] for name in (*_ATTRIBUTES, *_CHANGEABLE)})
+        self._chat_handlers = own_handlers(self.metadata)
         if chat_format is None and chat_handler is None and vocabulary.chat_template:
             self.chat_format = OWN_FORMAT
         self.model_params = SimpleNamespace(**{name: given[name] for name in _MODEL_FIELDS})

@@ -10,6 +10,8 @@ import pyllm
 from pyllm import arguments, formats
 from pyllm.compat import constants
 from pyllm.compat.errors import BadModelError
+from pyllm.engine.devices import DeviceRequest
+from pyllm.engine.gpus import find_gpus
 from pyllm.errors import ArgumentError, DeviceError, ModelFileError, ModelWarning, UnsupportedError
 
 # Earlier releases took these, and wrappers still pass them. llama-cpp-python ignores them too.
@@ -48,6 +50,14 @@ def open_model(
     return model, model.tokenizer, metadata
 
 
+def llama_supports_gpu_offload() -> bool:
+    """Whether `n_gpu_layers` would find a GPU that works."""
+    try:
+        return bool(find_gpus(DeviceRequest.parse("auto", -1, None, None)).devices)
+    except DeviceError:
+        return False
+
+
 def warn_about_unknown(extras: Mapping[str, Any]) -> None:
     """llama-cpp-python swallows any keyword, so programs that work there pass ones that mean nothing."""
     if unknown := sorted(name for name, value in extras.items() if name not in _RETIRED and value is not None):
@@ -73,7 +83,8 @@ def _load(path: os.PathLike[str], placement: Mapping[str, Any], options: Mapping
 
 
 def _placement(given: Mapping[str, Any]) -> dict[str, Any]:
-    if not (count := arguments.integer("n_gpu_layers", given["n_gpu_layers"] or 0, -(2**31))):
+    count = given["n_gpu_layers"] or 0
+    if not (count := arguments.integer("n_gpu_layers", 1 if count is True else count, -(2**31))):
         return {}
     layers = {"n_gpu_layers": max(count, -1)}
     if setting("split_mode", given["split_mode"], constants.SPLIT_MODES) == "none":

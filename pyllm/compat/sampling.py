@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pyllm import arguments
+from pyllm.compat.forms import as_share
 from pyllm.compat.grammar import LlamaGrammar
 from pyllm.compat.hooks import Ids, Logits
 from pyllm.errors import ArgumentError, UnsupportedError
@@ -15,7 +16,7 @@ from pyllm.samplers.chain import Link
 from pyllm.samplers.recipe import samplers_from
 
 _PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty")
-_FILTERS = ("top_k", "typical_p", "top_p", "min_p")
+_SHARES = ("typical_p", "top_p", "min_p")
 
 
 def built_in_samplers(given: Mapping[str, Any], temperature: float, last_n: int, seed: int) -> list[Link]:
@@ -24,6 +25,8 @@ def built_in_samplers(given: Mapping[str, Any], temperature: float, last_n: int,
         raise UnsupportedError("tail-free sampling is gone from llama.cpp too: leave tfs_z at 1, and use min_p")
     if given.get("penalize_nl") is False:
         raise UnsupportedError("penalties cannot spare the line break: leave penalize_nl at True")
+    if given["repeat_penalty"] == 0:
+        raise ArgumentError("repeat_penalty divides the logits, so it cannot be 0: it is 1 that turns it off")
     names = [*_PENALTIES, "logit_bias"]
     options: dict[str, Any] = {"repeat_penalty": 1, "repeat_last_n": last_n, "temperature": 1}
     # As in llama-cpp-python, filters and the temperature count only for plain sampling.
@@ -34,8 +37,10 @@ def built_in_samplers(given: Mapping[str, Any], temperature: float, last_n: int,
         names += ["mirostat_tau", "mirostat_eta"]
     elif temperature > 0:
         options["temperature"] = temperature
-        names += _FILTERS
-    options |= {name: given[name] for name in names if given.get(name) is not None}
+        names += ["top_k", *_SHARES]
+    for name in names:
+        if (value := given.get(name)) is not None:
+            options[name] = as_share(value) if name in _SHARES else value
     *others, chooser = samplers_from(options, {})
     seeded = dataclasses.replace(chooser, **{"seed": seed} if hasattr(chooser, "seed") else {})
     return [*_grammar(given["grammar"]), *others, seeded]

@@ -11,6 +11,7 @@ import numpy as np
 import pyllm
 from pyllm import arguments
 from pyllm.compat.base import Base
+from pyllm.compat.forms import listed
 from pyllm.compat.grammar import LlamaGrammar
 from pyllm.compat.hooks import Ids, Logits, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 from pyllm.compat.sampling import built_in_samplers, functions
@@ -128,10 +129,8 @@ class Stepping(Base):
     ) -> Generator[int, Sequence[int] | None]:
         """Yield tokens without end, end tokens too. Those that are sent in are evaluated after the latest."""
         given = dict(locals())
-        chain, should_stop = (
-            self._new_chain(given),
-            StoppingCriteriaList(functions("stopping_criteria", stopping_criteria)),
-        )
+        chain = self._new_chain(given)
+        should_stop = StoppingCriteriaList(functions("stopping_criteria", stopping_criteria))
         earlier, added = [] if reset else self._memory.tokens, self._checked(tokens)
         if not earlier and not added:
             raise ArgumentError("the prompt is empty: there must be at least one token")
@@ -153,12 +152,15 @@ class Stepping(Base):
         """Go back to a saved state. A prompt that starts with its tokens does not have them computed again."""
         if not isinstance(state, LlamaState):
             raise ArgumentError(f"load_state takes what save_state gave, not {reprlib.repr(state)}")
-        self._memory.restore(state.llama_state) if state.n_tokens else self.reset()
+        if state.n_tokens:
+            self._memory.restore(state.llama_state)
+        else:
+            self.reset()
         self._seed = state.seed
 
     def _checked(self, tokens: Sequence[int]) -> list[int]:
-        listed = list(tokens) if np.iterable(tokens) and not isinstance(tokens, str | bytes) else tokens
-        return [] if listed == [] else list(arguments.token_ids(listed, self.n_vocab()).tolist())
+        ids = listed(tokens)
+        return [] if ids == [] else list(arguments.token_ids(ids, self.n_vocab()).tolist())
 
     def _evaluate(self, earlier: list[int], added: list[int]) -> Logits:
         """Returns the last logits. The others are kept only if that means reading nothing twice."""

@@ -1,10 +1,14 @@
 """The shapes that these tests expect are those of llama-cpp-python 0.3.38."""
 
+import datetime
+import functools
 import json
+import pickle
+from collections import deque
 
 import pytest
 
-from pyllm.compat import Jinja2ChatFormatter, Llama, LlamaGrammar
+from pyllm.compat import Jinja2ChatFormatter, Llama, LlamaGrammar, get_chat_completion_handler
 from pyllm.errors import ArgumentError, GrammarError, ModelWarning, TemplateError, UnsupportedError
 from tests.support.vocabulary import CHATML, END_OF_TEXT, IM_END, IM_START, bpe_metadata
 
@@ -67,7 +71,12 @@ def test_reasoning_stays_in_the_content(write, saying):
 
 
 @pytest.mark.parametrize(
-    "form", [{"type": "json_object", "schema": CITY}, {"type": "json_schema", "json_schema": {"schema": CITY}}]
+    "form",
+    [
+        {"type": "json_object", "schema": CITY},
+        {"type": "json_schema", "schema": CITY},
+        {"type": "json_schema", "json_schema": {"schema": CITY}},
+    ],
 )
 def test_a_response_format_with_a_schema(llama, form):
     content = llama.create_chat_completion(HI, response_format=form)["choices"][0]["message"]["content"]
@@ -76,11 +85,15 @@ def test_a_response_format_with_a_schema(llama, form):
 
 def test_a_response_format_without_one(llama, saying):
     def reply(text, kind):
-        options = {"response_format": {"type": kind}, "logits_processor": saying(text), "max_tokens": 20}
+        options = {
+            "response_format": {"type": kind} if kind else {},
+            "logits_processor": saying(text),
+            "max_tokens": 20,
+        }
         return llama.create_chat_completion(HI, **options)["choices"][0]["message"]["content"]
 
     assert reply('{"a": [1]}', "json_object") == '{"a": [1]}'
-    assert reply("[1]", "json_object").startswith("{") and reply("[1]", "text") == "[1]"
+    assert reply("[1]", "json_object").startswith("{") and reply("[1]", "text") == reply("[1]", None) == "[1]"
 
 
 @pytest.mark.parametrize(
@@ -174,6 +187,29 @@ def test_handlers(path):
     assert llama.create_chat_completion(HI, top_k=3) == (llama, HI, 3)
 
 
+def test_a_wrapped_handler_sets_a_template_s_variables(write):
+    template = "{{ messages[0].content }}{{ '!' if is_loud }}"
+    llama = Llama(write(metadata=bpe_metadata(chat_template=template)), n_threads=1)
+    assert prompt_of(llama, HI) == "Hi"
+    formatter = Jinja2ChatFormatter(llama.metadata["tokenizer.chat_template"], "", "")
+    name = llama.chat_format
+    for handler in (llama._chat_handlers[name], get_chat_completion_handler(name), formatter.to_chat_handler()):
+        llama.chat_handler = functools.partial(pickle.loads(pickle.dumps(handler)), is_loud=True)
+        assert prompt_of(llama, HI) == "Hi!"
+        assert handler(llama=llama, messages=HI, max_tokens=1)["usage"]["prompt_tokens"] == 2
+    llama.chat_handler, llama._chat_handlers[name] = None, get_chat_completion_handler("mistral-instruct")
+    assert prompt_of(llama, HI) == "[INST] Hi [/INST]"
+
+
+def test_a_history_as_programs_keep_it(write):
+    template = "{% for message in messages %}{{ message.content }}{{ message.day }};{% endfor %}"
+    llama = Llama(write(metadata=bpe_metadata(chat_template=template)), n_threads=1)
+    history = [HI[0] | {"day": datetime.date(2020, 1, 2)}, {"role": "assistant", "content": None}, *HI]
+    assert prompt_of(llama, deque(history)) == "Hi2020-01-02;;Hi;"
+    assert history[1] == {"role": "assistant", "content": None}
+    assert '{"sky": "grå"}' in prompt_of(llama, [*HI, {"role": "tool", "content": {"sky": "grå"}}])
+
+
 def test_results_are_valid_for_openai_s_types(llama):
     pytest.importorskip("openai")
     options = {"tools": TOOLS, "tool_choice": NAMED, "logprobs": True, "top_logprobs": 1}
@@ -194,6 +230,7 @@ def test_results_are_valid_for_openai_s_types(llama):
         ({"tools": TOOLS, "functions": [WEATHER]}, ArgumentError, "only one of them"),
         ({"tools": TOOLS, "tool_choice": "rain"}, ArgumentError, "'rain'"),
         ({"top_logprobs": 2}, ArgumentError, "without logprobs=True"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, ArgumentError, 'has no "content"'),
         ({"messages": "Hi"}, ArgumentError, "must be a list"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, ArgumentError, "only text"),
         ({"messages": HI * 200}, ValueError, "exceed context window of 1024"),

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -62,6 +62,21 @@ def test_sampling_arguments(llama, model, given, meant):
     common = {"seed": 5, "max_tokens": 30, "logit_bias": ASCII}
     text = text_of(llama("Hello", **common, **given))
     assert text == model.generate("Hello", **common, **meant).text != text_of(llama("Hello", **common))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"top_p": 40, "typical_p": 2, "min_p": -1}, {"top_p": 1, "min_p": 0}),
+        ({"max_tokens": 4.5}, {"max_tokens": 5}),
+        ({"seed": -2}, {"seed": 2**32 - 2}),
+        ({"stop": [""]}, {}),
+        ({"stop": deque(["", *"aeiou"])}, {"stop": [*"aeiou"]}),
+    ],
+)
+def test_looser_forms_of_arguments(llama, given, meant):
+    usual = {"seed": 5, "max_tokens": 30, "logit_bias": ASCII}
+    assert llama("Hello", **usual | given)["choices"] == llama("Hello", **usual | meant)["choices"]
 
 
 def test_penalties_count_only_the_last_generated_tokens(path, model):
@@ -219,6 +234,7 @@ def test_prompt_lookup_speculates_and_changes_nothing(llama, path, monkeypatch):
         ({"suffix": "}"}, UnsupportedError, "suffix"),
         ({"tfs_z": 0.9}, UnsupportedError, "tfs_z"),
         ({"mirostat_mode": 3}, ArgumentError, "mirostat_mode"),
+        ({"repeat_penalty": 0}, ArgumentError, "1 that turns it off"),
         ({"top_p": "high"}, ArgumentError, "top_p"),
         ({"grammar": 'root ::= "a"'}, ArgumentError, "LlamaGrammar.from_string"),
         ({"stopping_criteria": [3]}, ArgumentError, "stopping_criteria"),

@@ -10,6 +10,7 @@ from pyllm import compat
 from pyllm.compat import Llama, LlamaRAMCache, LlamaTokenizer
 from pyllm.errors import ArgumentError, DeviceError, ModelFileError, ModelWarning, StateError, UnsupportedError
 from tests.support.adapters import factors_for, merged, write_adapter
+from tests.support.encoders import write_bert
 from tests.support.memories import assert_same_logits
 from tests.support.vocabulary import END_OF_TEXT, IM_END, IM_START, VOCAB_SIZE, bpe_metadata
 
@@ -28,6 +29,8 @@ def test_accessors(llama, path):
     some = {"llama.block_count": "2", "llama.rope.freq_base": "500.000000", "tokenizer.ggml.add_bos_token": "false"}
     assert llama.metadata.items() >= some.items() and "tokenizer.ggml.tokens" not in llama.metadata
     assert Llama.longest_token_prefix([1, 2, 3], np.array([1, 2, 4, 5])) == 2
+    assert (llama._n_ctx, llama._n_vocab, llama._model.n_ctx_train()) == (512, VOCAB_SIZE, 4096)
+    assert llama._model.token_get_text(llama.token_eos()) == "<|im_end|>"
     llama.close()
     with pytest.raises(StateError, match="closed"):
         llama("Hello")
@@ -94,6 +97,7 @@ def test_warnings_point_at_the_program(path, monkeypatch):
         raise DeviceError("there is no GPU")
 
     monkeypatch.setattr("pyllm.engine.gpus.gpu_count", no_gpu)
+    assert compat.llama_supports_gpu_offload() is False
     with pytest.warns(ModelWarning) as caught:
         llama = Llama(path, n_threads=1, temperature=0.1, rope_freq_base=10000.0, n_gpu_layers=-1)
     for warning, words in zip(caught, ["no use for temperature", "model's 500", "runs on the CPU"], strict=True):
@@ -101,10 +105,17 @@ def test_warnings_point_at_the_program(path, monkeypatch):
     assert llama._memory.model.placement().layers == pyllm.load(path, device="cpu").placement().layers
 
 
+def test_a_gpu_that_works_supports_offload(monkeypatch):
+    monkeypatch.setattr("pyllm.engine.gpus.gpu_count", lambda: 1)
+    monkeypatch.setattr("pyllm.engine.gpus._check", lambda *_: None)
+    assert compat.llama_supports_gpu_offload() is True
+
+
 @pytest.mark.parametrize(
     ("given", "meant"),
     [
         ({}, {"device": "cpu"}),
+        ({"n_gpu_layers": True}, {"n_gpu_layers": 1, "tensor_split": None}),
         ({"n_gpu_layers": 20, "tensor_split": [3, 1]}, {"n_gpu_layers": 20, "tensor_split": [3, 1]}),
         ({"n_gpu_layers": -1, "split_mode": 0, "main_gpu": 1}, {"n_gpu_layers": -1, "device": "cuda:1"}),
     ],
@@ -180,6 +191,15 @@ def test_embeddings(llama, path, write, number, pool):
             "model": "mine",
             "usage": {"prompt_tokens": 2, "total_tokens": 2},
         }
+
+
+def test_texts_from_any_iterable_and_empty_ones(llama, tmp_path):
+    bert = Llama(write_bert(tmp_path / "bert.gguf"), n_threads=1, n_ctx=0)
+    expected = bert.embed(["a", ""])
+    assert bert.embed(np.array(["a", ""])) == bert.embed(iter(["a", ""])) == expected
+    assert bert.embed("", return_count=True) == (expected[1], 2)
+    with pytest.raises(ValueError, match="text 1"):  # This vocabulary puts no token around a text.
+        llama.embed(["a", ""])
 
 
 def test_long_texts_are_cut_at_the_context_and_keep_their_closing_token(write):
