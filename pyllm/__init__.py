@@ -62,12 +62,13 @@ __all__ = [
 ]
 
 # What running a model does not need is imported on first use.
+# Without its colon, a module that cannot be imported would be looked up here again.
 _DEFERRED = {
     "Imatrix": "pyllm.formats.imatrix:Imatrix",
     "Perplexity": "pyllm.conversion.perplexity:Perplexity",
     "Written": "pyllm.conversion.writing:Written",
-    "cluster": "pyllm.cluster",
-    "compat": "pyllm.compat",
+    "cluster": "pyllm.cluster:",
+    "compat": "pyllm.compat:",
     "convert": "pyllm.conversion.files:convert",
     "imatrix": "pyllm.conversion.importance:imatrix",
     "perplexity": "pyllm.conversion.perplexity:perplexity",
