@@ -2,9 +2,11 @@ cmake_minimum_required(VERSION 3.22)
 project(pyllm LANGUAGES C)
 
 option(PYLLM_WERROR "Treat compiler warnings as errors" OFF)
-option(PYLLM_PYTHON "Build the extension modules, or else a test of the kernels in C" ON)
+option(PYLLM_PYTHON "Build the extension modules, or else the tests in C" ON)
 option(PYLLM_CUDA_EMULATOR "For tests: build the CUDA sources for an emulator too" OFF)
 set(PYLLM_SIMDE "" CACHE PATH "For tests: the folder that holds simde/, to build the AVX-512 kernels for AVX2 too")
+set(PYLLM_SANITIZERS "" CACHE STRING "For tests: what -fsanitize= is to get")
+set(PYLLM_ONLY_INSTRUCTION_SET "" CACHE STRING "For a quick build: the one to compile beside the portable kernels")
 
 set(CMAKE_C_STANDARD 17)
 set(CMAKE_CXX_STANDARD 17)
@@ -14,10 +16,19 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${PYLLM_WERROR}>:-Werror>)
 
+if(PYLLM_SANITIZERS)
+  add_compile_options(-fsanitize=${PYLLM_SANITIZERS} -fno-sanitize-recover=all -g1 -DSANITIZED)
+  add_link_options(-fsanitize=${PYLLM_SANITIZERS})
+endif()
+
 add_subdirectory(csrc)
 if(NOT PYLLM_PYTHON)
+  find_package(Threads REQUIRED)
   add_executable(check_kernels tests/native/check_kernels.c)
   target_link_libraries(check_kernels PRIVATE pyllm_core core_settings m)
+  add_executable(check_pool tests/native/check_pool.c csrc/base/pool.c csrc/base/machine.c csrc/base/status.c)
+  target_link_libraries(check_pool PRIVATE core_settings Threads::Threads m)
+  add_subdirectory(fuzz/graph)
   return()
 endif()
 

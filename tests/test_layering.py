@@ -77,6 +77,21 @@ def test_c_includes_point_one_way():
             assert folder != "bind" or used in {"bind", "include"}, f"{path} goes round pyllm.h to {header}"
 
 
+def test_only_the_base_calls_the_platform():
+    iso = r"(?:float|inttypes|limits|math|std(?:align|arg|atomic|bool|def|int|io|lib)|string)\.h|\w+"
+    libraries = r"immintrin\.h|arm_neon\.h|cuda\w*\.h|pybind11/.+"
+    for path, folder, text in c_sources():
+        headers = re.findall(r"#\s*include\s*<(.+?)>", text)
+        assert folder == "base" or all(re.fullmatch(f"{iso}|{libraries}", each) for each in headers), path
+
+
+def test_the_base_compiles_without_what_only_linux_has():
+    """Without these two macros, the C library offers only what POSIX and the BSDs share."""
+    sources = [path for path in (ROOT / "csrc/base").glob("*.c") if path.name != "gpu.c"]  # glibc hides its dladdr
+    flags = ["-fsyntax-only", "-Wall", "-Werror", "-U__linux__", "-U_GNU_SOURCE", "-Icsrc", "-Icsrc/include"]
+    subprocess.run(["cc", *flags, *sources], cwd=ROOT, check=True)
+
+
 def test_the_runtime_knows_only_the_public_header():
     sources = "".join(path.read_text() for path in (ROOT / "pyllm/_runtime").glob("*.p[xy][dix]"))
     assert set(re.findall(r'extern from "(.+?)"', sources)) == {"pyllm.h"}

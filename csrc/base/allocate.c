@@ -5,15 +5,22 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+/* AddressSanitizer knows only malloc's blocks, so it is told where ours end. Without it these calls are nothing. */
+#ifdef SANITIZED
+#include <sanitizer/asan_interface.h>
+enum { GUARD = CACHE_LINE };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes)
+enum { GUARD = 0 };
+#endif
+
 enum { HUGE_PAGE = 2 << 20, SMALLEST_CHUNK = 1 << 20, LARGEST_SHARED_CHUNK = 256 << 20 };
 
 /* A multiple of every system's page size. */
-static size_t mapped_bytes(size_t bytes) { return round_up(larger(bytes, 1), 1 << 16); }
+static size_t mapped_bytes(size_t bytes) { return round_up(larger(bytes + GUARD, 1), 1 << 16); }
 
-void *region_allocate(size_t bytes) {
-    if (bytes > PTRDIFF_MAX / 2)
-        return NULL;
-    bytes = mapped_bytes(bytes);
+static char *map(size_t bytes) {
     size_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
     char *mapping = mmap(NULL, bytes + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
@@ -32,9 +39,19 @@ void *region_allocate(size_t bytes) {
     return mapping + head;
 }
 
+void *region_allocate(size_t bytes) {
+    char *region = bytes <= PTRDIFF_MAX / 2 ? map(mapped_bytes(bytes)) : NULL;
+    if (!region)
+        return NULL;
+    ASAN_POISON_MEMORY_REGION(region + bytes, mapped_bytes(bytes) - bytes);
+    return region;
+}
+
 void region_free(void *region, size_t bytes) {
-    if (region)
-        munmap(region, mapped_bytes(bytes));
+    if (!region)
+        return;
+    ASAN_UNPOISON_MEMORY_REGION(region, mapped_bytes(bytes));
+    munmap(region, mapped_bytes(bytes));
 }
 
 void region_discard(char *start, size_t bytes) {
@@ -48,8 +65,8 @@ struct arena_chunk {
     size_t bytes, used;
 };
 
-void *arena_allocate(struct arena *arena, size_t bytes) {
-    bytes = round_up(bytes, CACHE_LINE);
+void *arena_allocate(struct arena *arena, size_t wanted) {
+    size_t bytes = round_up(wanted + GUARD, CACHE_LINE);
     struct arena_chunk *chunk = arena->newest;
     if (!chunk || chunk->bytes - chunk->used < bytes) {
         size_t grown = chunk ? smaller(4 * chunk->bytes, LARGEST_SHARED_CHUNK) : SMALLEST_CHUNK;
@@ -60,8 +77,10 @@ void *arena_allocate(struct arena *arena, size_t bytes) {
         *chunk = (struct arena_chunk){.older = arena->newest, .bytes = chunk_bytes, .used = CACHE_LINE};
         arena->newest = chunk;
     }
+    char *block = (char *)chunk + chunk->used;
     chunk->used += bytes;
-    return (char *)chunk + chunk->used - bytes;
+    ASAN_POISON_MEMORY_REGION(block + wanted, bytes - wanted);
+    return block;
 }
 
 void arena_free(struct arena *arena) {

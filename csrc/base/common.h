@@ -5,9 +5,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* For templates: functions whose constant arguments must fold away. */
+/* For templates: functions whose constant arguments must fold away. Under a sanitizer every copy would have checks of
+ * its own, which take minutes to compile. */
 #ifdef __CUDACC__
 #define INLINE static __host__ __device__ __forceinline__
+#elif defined(SANITIZED)
+#define INLINE static inline
 #else
 #define INLINE static inline __attribute__((always_inline))
 #endif
@@ -18,8 +21,9 @@
 #endif
 #ifdef __CUDACC__
 #define UNROLLED _Pragma("unroll")
-#elif defined(__clang__) /* given a count, it would unroll templates before their bounds are known, and take minutes \
-                          */
+#elif defined(SANITIZED)
+#define UNROLLED
+#elif defined(__clang__) /* given a count, it would unroll templates before their bounds are known */
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 64")

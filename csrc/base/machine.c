@@ -1,5 +1,6 @@
 #include "base/machine.h"
 
+#include <fnmatch.h>
 #include <math.h>
 #include <sched.h>
 #include <stdio.h>
@@ -8,13 +9,15 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "pyllm.h"
-
 double monotonic_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec + 1e-9 * now.tv_nsec;
 }
+
+int64_t pyllm_process_id(void) { return getpid(); }
+
+bool matches_pattern(const char *name, const char *pattern) { return fnmatch(pattern, name, 0) == 0; }
 
 #ifdef __linux__
 enum { PATH_BYTES = 4096 };

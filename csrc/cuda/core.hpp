@@ -4,6 +4,7 @@
 #include "cuda/kernels/kernels.hpp"
 
 extern "C" {
+#include "base/machine.h"
 #include "base/status.h"
 #include "graph/backend.h"
 #include "sample/scratch.h"

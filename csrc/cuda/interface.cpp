@@ -1,6 +1,4 @@
 // The library's one entry point. No exception passes from here into the core.
-#include <unistd.h>
-
 #include <atomic>
 
 #include "cuda/devices.hpp"
@@ -8,10 +6,10 @@
 
 namespace {
 
-std::atomic<pid_t> starter; // the process that started the driver, if any did
+std::atomic<int64_t> starter; // the process that started the driver, if any did
 
 // The driver's state does not survive a fork, and a child must not even free what it inherited.
-bool is_forked() { return starter && starter != getpid(); }
+bool is_forked() { return starter && starter != pyllm_process_id(); }
 
 template <typename Action> pyllm_status attempt(Action act) noexcept {
     if (is_forked())
@@ -40,7 +38,7 @@ template <typename Action> pyllm_status attempt_on(queue *owner, Action act) noe
 pyllm_status count(int *result) {
     return attempt([&] {
         *result = count_gpus();
-        starter = getpid();
+        starter = pyllm_process_id();
     });
 }
 

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "graph/graph.h"
+#include "memory/sequence.h"
 #include "memory/sheet.h"
 
 static double rows_of(const pyllm_tensor *node, const pyllm_step_size *step) {
@@ -42,7 +43,14 @@ static void add_scan(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_ste
     cost->bytes += state * step->sequences * sizeof(float);
 }
 
+static bool can_run(const pyllm_step_size *step) {
+    return step->sequences >= 1 && step->outputs >= 0 && step->tokens >= 1 && step->tokens <= MAX_BATCH_TOKENS &&
+           step->length >= 0 && step->length <= MAX_SEQUENCE_TOKENS - step->tokens;
+}
+
 static void add_node(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step) {
+    if (!can_run(step))
+        return;
     if (node->op == PYLLM_OP_MATMUL || node->op == PYLLM_OP_EXPERT_MATMUL)
         add_product(cost, node, step);
     else if ((node->op == PYLLM_OP_ATTENTION && !node->cache_layer.is_in_source) ||

@@ -55,6 +55,11 @@ struct description pyllm_describe_bad_index(const pyllm_tensor *node) {
     return result;
 }
 
+pyllm_status check_has_values(const char *op, const pyllm_tensor *tensor) {
+    REQUIRE(tensor->op != PYLLM_OP_CACHE_WRITE, "%s: remembered keys and values can only be attended to", op);
+    return PYLLM_OK;
+}
+
 pyllm_status check_shape(const char *op, int rank, const int64_t *shape, int64_t max_elements) {
     REQUIRE(rank >= 0 && rank <= PYLLM_MAX_RANK, "%s: a shape has at most %d fixed axes, not %d", op, PYLLM_MAX_RANK,
             rank);
@@ -92,6 +97,11 @@ pyllm_status graph_apply(pyllm_tensor node, pyllm_tensor **result) {
         REQUIRE(node.inputs[index] ? node.inputs[index]->graph == node.inputs[0]->graph
                                    : index >= definition->input_count,
                 "%s: the inputs must be tensors of one graph", definition->name);
+    bool attends = node.op == PYLLM_OP_ATTENTION || node.op == PYLLM_OP_EXPANDED_ATTENTION;
+    EACH_INPUT(index, &node) {
+        if (!attends || index != 1)
+            TRY(check_has_values(definition->name, node.inputs[index]));
+    }
     TRY(definition->infer(&node));
     TRY(check_shape(definition->name, node.layout.rank, node.layout.shape, MAX_ROW_ELEMENTS));
     set_dense_strides(&node);

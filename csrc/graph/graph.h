@@ -75,6 +75,9 @@ void place_node(pyllm_tensor *node);
 /* Adds a view of all of `x`. */
 pyllm_status alias(const pyllm_tensor *x, pyllm_tensor **result);
 
+/* Refuses what pyllm_remember() gave, whose rows are never written. */
+pyllm_status check_has_values(const char *op, const pyllm_tensor *tensor);
+
 pyllm_status check_shape(const char *op, int rank, const int64_t *shape, int64_t max_elements);
 void set_dense_strides(pyllm_tensor *tensor);
 

@@ -58,7 +58,7 @@ static pyllm_status name_with_sources(pyllm_tensor *x, const char *name, bool *i
 
 pyllm_status pyllm_name(pyllm_tensor *x, const char *name, pyllm_tensor **result) {
     REQUIRE(*name && !strchr(name, '/'), "name: '%s' is empty or has a slash", name);
-    REQUIRE(root_of(x)->op != PYLLM_OP_CACHE_WRITE, "name: remembered keys and values cannot be shown");
+    TRY(check_has_values("name", x));
     if (!is_computed(x) || repeats_elements(x)) /* a callback could not change those */
         TRY(pyllm_apply(PYLLM_OP_COPY, &x, 1, NULL, &x));
     pyllm_tensor *bearer = *result = x;

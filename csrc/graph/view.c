@@ -9,6 +9,7 @@
 static pyllm_status start_view(const char *op, const pyllm_tensor *x, pyllm_tensor *view) {
     REQUIRE(x->layout.type == PYLLM_F32 || x->layout.type == PYLLM_I32, "%s: needs F32 or I32, not %s", op,
             describe(&x->layout).text);
+    TRY(check_has_values(op, x));
     *view = (pyllm_tensor){.op = PYLLM_OP_VIEW, .layout = x->layout};
     view->inputs[0] = (pyllm_tensor *)root_of(x);
     view->view_offset = x->op == PYLLM_OP_VIEW ? x->view_offset : 0;

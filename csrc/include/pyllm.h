@@ -406,7 +406,7 @@ typedef struct pyllm_step_size {
     pyllm_cache_type cache_type;
 } pyllm_step_size;
 
-/* What the products, attention and scans of a step cannot do without. */
+/* What the products, attention and scans of a step cannot do without. It is zero for a step that no plan could run. */
 typedef struct pyllm_cost {
     double operations[PYLLM_A8_32]; /* multiplications and additions, by the weights' type; F32 where there are none */
     double bytes;                   /* of weights, cache and state, each read once; no two tokens share an expert */

@@ -40,7 +40,7 @@ INLINE int page_end(int32_t length) { return divide_up(length, PAGE_TOKENS); }
 /* A sequence of `length` tokens needs the pages of a pool from this one up to page_end(). */
 INLINE int first_needed_page(const struct memory_layout *layout, int pool, int32_t length) {
     int32_t kept = layout->pools[pool].kept;
-    return kept ? larger(0, length - kept) / PAGE_TOKENS : page_end(length);
+    return kept ? larger(0, (int64_t)length - kept) / PAGE_TOKENS : page_end(length);
 }
 
 INLINE int pages_needed(const struct memory_layout *layout, int pool, int32_t length) {

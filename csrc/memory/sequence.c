@@ -212,8 +212,8 @@ static pyllm_status add_checkpoint(pyllm_sequence *sequence, int32_t length, str
 
 pyllm_status sequence_reserve(pyllm_sequence *sequence, int32_t count) {
     pyllm_cache *cache = sequence->cache;
-    if (count > INT32_MAX - sequence->length)
-        return FAIL(PYLLM_CACHE_FULL, "a sequence holds at most %d tokens", INT32_MAX);
+    if (count > MAX_SEQUENCE_TOKENS - sequence->length)
+        return FAIL(PYLLM_CACHE_FULL, "a sequence holds at most %d tokens", MAX_SEQUENCE_TOKENS);
     drop_checkpoints_from(sequence, 0);
     EACH_POOL(pool, sequence) { drop_earlier_pages(sequence, pool); }
     EACH_POOL(pool, sequence) {

@@ -3,6 +3,9 @@
 
 #include "memory/cache.h"
 
+/* Half the range of a position, so that kernels can add spans and tiles to one. */
+enum { MAX_SEQUENCE_TOKENS = 1 << 30 };
+
 struct page_table {
     struct page **pages; /* by position / PAGE_TOKENS; only those from `first` to `end` are held */
     int first, end, capacity;

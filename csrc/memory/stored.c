@@ -186,7 +186,9 @@ pyllm_status pyllm_sequence_save(const pyllm_sequence *sequence, const pyllm_gra
 pyllm_status pyllm_sequence_restore(pyllm_sequence *sequence, const pyllm_graph *graph, int32_t length,
                                     pyllm_stream *read, void *user) {
     TRY(check_idle_sequence(sequence, graph));
-    REQUIRE(sequence->length == 0 && length >= 0, "only an empty sequence can be restored, to a length of 0 or more");
+    REQUIRE(sequence->length == 0, "only an empty sequence can be restored");
+    REQUIRE(length >= 0 && length <= MAX_SEQUENCE_TOKENS, "a sequence holds from 0 to %d tokens, not %d",
+            MAX_SEQUENCE_TOKENS, length);
     struct walk walk = {sequence, graph, read, user, .is_saving = false};
     pyllm_status status = finish(&walk, restore(&walk, sequence, length));
     if (status != PYLLM_OK)

@@ -157,6 +157,7 @@ static pyllm_status mark_needed(struct lowering *lowering, const pyllm_graph *so
 /* An output is computed straight into the caller's buffer, unless nothing computes it or it has a buffer already. */
 static pyllm_status lower_output(struct lowering *lowering, int number, const pyllm_tensor *source) {
     pyllm_tensor **outputs = lowering->plan->outputs;
+    TRY(check_has_values("plan", source));
     TRY(check_plain(source, "plan"));
     TRY(same_form(lowering, source, PYLLM_CPU, &outputs[number]));
     bool needs_copy = op_table[outputs[number]->op].kind == OP_PASSIVE;

@@ -5,8 +5,6 @@
 
 #include "base/status.h"
 
-enum { MAX_BATCH_TOKENS = 1 << 20 };
-
 static pyllm_status build(pyllm_plan *plan, const pyllm_graph *graph, const pyllm_plan_options *options) {
     PLAN_ALLOCATE(plan, plan->sequences, plan->max_tokens);
     PLAN_ALLOCATE(plan, plan->positions, plan->max_tokens);

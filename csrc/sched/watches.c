@@ -1,8 +1,8 @@
 /* Eval callbacks: asks which nodes are wanted, and shows each as soon as its stage has run. */
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/machine.h"
 #include "base/status.h"
 #include "sched/plan.h"
 
@@ -25,7 +25,7 @@ pyllm_status plan_choose_watches(pyllm_plan *plan, const pyllm_graph *source, co
                            .layout = tensor->layout};
         memcpy(node.strides, tensor->strides, sizeof node.strides);
         struct watch watch = {node, plan, .named = tensor};
-        watch.breaks = break_at && fnmatch(break_at, node.name, 0) == 0;
+        watch.breaks = break_at && matches_pattern(node.name, break_at);
         wanted += watch.is_wanted = plan->on_eval && plan->on_eval(plan->user, PYLLM_EVAL_ASK, &node);
         if (watch.is_wanted || watch.breaks)
             plan->watches[plan->watch_count++] = watch;

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from pyllm import _graph as ops
 from pyllm._graph import OUTPUTS, TOKENS, Backend, Graph, Weight
 from pyllm._runtime import Cache, Plan, Sequence
-from pyllm.errors import ArgumentError, UnsupportedError
+from pyllm.errors import ArgumentError, ContextFullError, UnsupportedError
 from tests.core.harness import INSTRUCTION_SETS, Program, get_backend
 from tests.core.matrices import random_matrix
 
@@ -195,6 +195,31 @@ def test_graph_errors(given, message, action):
         action(given)
     assert Cache(given.graph, Type.F16, 0).bytes_for(1) == 0, "a refused op must add no layer or state"
     assert given.graph.block == 1
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda given, memory: ops.to_float(memory),
+        lambda given, memory: memory[:, None],
+        lambda given, memory: memory.named("memory"),
+        lambda given, memory: ops.attend(given.heads, memory, scale=1.0, sinks=memory),
+        plan,
+    ],
+)
+def test_remembered_keys_have_no_values_to_read(given, use):
+    with pytest.raises(ArgumentError, match="can only be attended to"):
+        use(given, ops.remember(given.heads, given.heads))
+
+
+def test_a_sequence_stays_far_from_the_largest_position():
+    graph = Graph()
+    sequence = Sequence(Cache(graph, Type.F32, 0))
+    with pytest.raises(ArgumentError, match=f"holds from 0 to {2**30} tokens"):
+        sequence.restore(graph, 2**30 + 1, bytes)
+    sequence.restore(graph, 2**30, bytes)
+    with pytest.raises(ContextFullError, match=f"at most {2**30} tokens"):
+        Plan(graph, get_backend("reference"), [], 1).run([sequence], [1], [])
 
 
 def test_the_number_of_different_windows_is_limited(given):

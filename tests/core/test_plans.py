@@ -138,3 +138,13 @@ def test_a_graph_counts_its_operations_and_bytes():
     seen = 4 + 5 + 6 + 6 + 6
     assert operations == {Type.Q8_0: 2 * 40 * 320, Type.F16: 2 * 8 * 224, Type.F32: 2 * 2 * seen * 4 * (32 + 8)}
     assert size == 10 * 34 + 4 * 224 * 2 + 2 * 8 * 2 * (32 + 8) * 2
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(-(2**31), 5), (2**31 - 1, 5), (3, 2**31 - 1), (3, -5)])
+def test_a_step_that_cannot_run_costs_nothing(length, tokens):
+    x = ops.Graph().input([ops.TOKENS, 4, 32])
+    ops.attention(x, x, x, scale=1)
+    assert x.graph.cost(sequences=1, length=length, tokens=tokens, outputs=1, cache_type=(Type.F16, Type.F16)) == (
+        {},
+        0,
+    )

@@ -1,0 +1,7 @@
+add_executable(fuzz_graph build.c run.c sampling.c trial.c)
+target_link_libraries(fuzz_graph PRIVATE pyllm_core core_settings m)
+if(PYLLM_SANITIZERS MATCHES fuzzer)
+  target_link_options(fuzz_graph PRIVATE -fsanitize=fuzzer)
+else()
+  target_sources(fuzz_graph PRIVATE seeded.c)
+endif()
