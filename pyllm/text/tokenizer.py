@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from pyllm.arguments import check_text
 from pyllm.errors import ArgumentError, ModelFileError
+from pyllm.formats.files import quoted
 from pyllm.text import spelling
-from pyllm.text.vocabulary import Vocabulary
+from pyllm.text.vocabulary import Vocabulary, blaming
 
 if TYPE_CHECKING:
     from pyllm.formats import Metadata
@@ -147,8 +148,9 @@ def load_tokenizer(path: Path, metadata: Metadata) -> Tokenizer | None:
         vocabulary = read_gguf_vocabulary(metadata)
     if vocabulary is None:
         return None
-    vocabulary.configure(metadata)
-    return Tokenizer(vocabulary)
+    with blaming(f"the vocabulary of {quoted(path)}"):
+        vocabulary.configure(metadata)
+        return Tokenizer(vocabulary)
 
 
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:

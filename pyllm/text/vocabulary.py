@@ -156,7 +156,8 @@ class Vocabulary:
         structural = self.end_ids.union(self.ids_of("bos"))
         for token_id in structural - self.added.keys():
             piece = self.pieces[token_id]
-            if len(piece) > 2 and piece[0] + piece[-1] in ("<>", "[]") and not piece.startswith("<0x"):
+            is_bracketed = len(piece) > 2 and piece[0] + piece[-1] in ("<>", "[]")
+            if is_bracketed and piece.isprintable() and not piece.startswith("<0x"):
                 self.added[token_id] = AddedToken(piece, normalized=False)
         for token_id, token in self.added.items():
             text = token.content

@@ -178,6 +178,15 @@ def test_an_unknown_token_that_ends_a_turn_and_cannot_be_spelled(tmp_path):
         tokenizer.encode("b")
 
 
+def test_an_end_token_that_is_not_utf8(tmp_path):
+    tokens = {"tokenizer.ggml.tokens": ["<unk>", "▁", "a", "<end?>"], "tokenizer.ggml.token_type": [2, 1, 1, 1]}
+    metadata = tokens | {"tokenizer.ggml.model": "llama", "tokenizer.ggml.eos_token_id": 3}
+    path = write_vocabulary_gguf(tmp_path / "m.gguf", metadata)
+    path.write_bytes(path.read_bytes().replace(b"<end?>", b"<end\x88>"))
+    tokenizer = Tokenizer.load(path)
+    assert (tokenizer.encode("a"), tokenizer.end_ids) == ([1, 2], {3})
+
+
 @pytest.fixture
 def sharded(tmp_path):
     """A function from a shard's name to a folder whose index has it. The weights are outside the folder."""
