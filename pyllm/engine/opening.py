@@ -16,7 +16,10 @@ def open_checkpoint(
     source: str | os.PathLike[str], *, mmap: bool = True, overrides: Mapping[str, Any] | None = None
 ) -> Checkpoint:
     """Finds or downloads a model, and reads its metadata."""
-    path = formats.resolve(source, check=check_config)
+    is_renamed = isinstance(overrides, Mapping) and "general.architecture" in overrides
+    path = formats.resolve(
+        source, check=check_config, check_architecture=None if is_renamed else models.by_architecture
+    )
     if path.is_dir():
         checkpoint = with_modules(formats.open_folder(path, _table_for(path), mmap=mmap), mmap=mmap)
     else:

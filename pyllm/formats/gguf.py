@@ -80,6 +80,17 @@ def part_names(name: str, most: int = 99_999) -> list[str]:
     return [f"{name[: suffix.start(1)]}{number:05}{name[suffix.end(1) :]}" for number in numbers]
 
 
+def leading_architecture(start: bytes) -> str | None:
+    """The architecture of the file that starts with these bytes, if that is its first key, as writers have it."""
+    key = b"general.architecture"
+    before_value = struct.pack(f"<Q{len(key)}sI", len(key), key, STRING)
+    value = 24 + len(before_value) + 8
+    if not start.startswith(b"GGUF") or not start.startswith(before_value, 24) or len(start) < value:
+        return None
+    end = value + _unpack_length(start, value - 8)[0]
+    return start[value:end].decode("utf-8", "surrogateescape") if end <= len(start) else None
+
+
 def _open_part(path: Path, mapped: bool, with_tensors: bool) -> Checkpoint:
     with opened(path) as stream:
         _check_signature(path, stream.read(64))

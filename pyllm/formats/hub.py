@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from pyllm.errors import ModelFileError, UnsupportedError
-from pyllm.formats.gguf import SPLIT_SUFFIX, part_names
+from pyllm.formats.gguf import SPLIT_SUFFIX, leading_architecture, part_names
 from pyllm.formats.peft import PICKLED_ADAPTER
 from pyllm.formats.safetensors import INDEX_NAME, has_weights, weight_names
 
@@ -33,6 +33,7 @@ def download(
     weights: bool,
     adapter: bool | None = False,
     check: Callable[[Path], object] | None = None,
+    check_architecture: Callable[[str], object] | None = None,
 ) -> Path:
     """The cached folder or GGUF file of the repository `name`, after fetching what it lacks."""
     repository = _Repository(name)
@@ -48,6 +49,8 @@ def download(
             return repository.fetch(_ADAPTER_FILES)
         if tag or (models and not has_safetensors_model(files)):
             parts = part_names(_choose(name, models, tag))
+            if check_architecture and (architecture := leading_architecture(repository.peek(parts[0]))):
+                check_architecture(architecture)
             return repository.fetch(parts if weights else parts[:1]) / parts[0]
         wanted = [file for file in files if is_description(file)]
         if weights:
@@ -135,12 +138,31 @@ class _Repository:
         if absent := [file for file in files if file not in listed]:
             raise ModelFileError(f"{self.name!r} lacks the file {absent[0]!r}")
         # The client would draw its bars even with nothing to fetch.
-        if self._commit == self._cached_commit() and all((self._snapshot / file).exists() for file in files):
+        if all(map(self._is_cached, files)):
             return self._snapshot
         try:
             return Path(huggingface_hub.snapshot_download(self.name, allow_patterns=list(map(glob.escape, files))))
         except Exception as error:
             raise ModelFileError(f"cannot download {self.name!r}: {_explain(self.name, error)}") from error
+
+    def peek(self, file: str, size: int = 256) -> bytes:
+        """The first bytes of a file that is yet to be downloaded, or nothing."""
+        import huggingface_hub
+        from huggingface_hub.utils import build_hf_headers
+
+        if self.failure or self._is_cached(file):
+            return b""
+        url = huggingface_hub.hf_hub_url(self.name, file, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+        try:
+            # Streamed, because a mirror may ignore the range.
+            with huggingface_hub.get_session().stream("GET", url, headers=headers, timeout=10) as response:
+                return next(response.iter_bytes(size), b"") if response.is_success else b""
+        except Exception:  # The download will meet the same trouble, and explain it.
+            return b""
+
+    def _is_cached(self, file: str) -> bool:
+        return self._commit == self._cached_commit() and (self._snapshot / file).exists()
 
     @property
     def _snapshot(self) -> Path:

@@ -19,12 +19,14 @@ def resolve(
     weights: bool = True,
     adapter: bool | None = False,
     check: Callable[[Path], object] | None = None,
+    check_architecture: Callable[[str], object] | None = None,
 ) -> Path:
     """The GGUF file or Hugging Face folder that `source` stands for, downloaded if need be.
 
     `source` is a path, "org/repo" or "org/repo:Q4_K_M". With `weights=False`, only what a tokenizer needs is fetched.
     A repository's PEFT adapter is fetched if it has no model or, with `adapter=True`, in place of its model.
     `check` gets a hub folder as soon as it has its config.json, and can raise to spare the download of the weights.
+    `check_architecture` can do the same for a GGUF file on the hub, and gets its `general.architecture`.
     With a `check`, a repository that has only an adapter is refused, unless `adapter` is None or true.
     """
     name = os.fspath(source) if isinstance(source, os.PathLike) else source
@@ -47,7 +49,14 @@ def resolve(
         raise ModelFileError(f"cannot read {quoted(path)}: {error.strerror}") from None
     if match and not is_shadowed:
         repository = f"{match['owner']}/{match['repo']}"
-        return hub.download(repository, match["tag"], weights=weights, adapter=adapter, check=check)
+        return hub.download(
+            repository,
+            match["tag"],
+            weights=weights,
+            adapter=adapter,
+            check=check,
+            check_architecture=check_architecture,
+        )
     is_bare_or_url = "://" in name or ("/" not in name and not name.lower().endswith(_FILE_SUFFIXES))
     hint = "; a model on the hub is named 'org/repo' or 'org/repo:Q4_K_M'" if is_bare_or_url else ""
     if is_shadowed:

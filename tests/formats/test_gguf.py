@@ -11,6 +11,7 @@ import pytest
 
 from pyllm.errors import ArgumentError, Error, ModelFileError, UnsupportedError
 from pyllm.formats import F32, TensorType, open_gguf
+from pyllm.formats.gguf import leading_architecture
 
 WEIGHTS = {f"tensor.{n}": np.arange(24, dtype=np.float32).reshape(3, 8) + n for n in range(5)}
 on_linux = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
@@ -21,6 +22,14 @@ def patch(path, old, new):
     assert data.count(old) == 1
     path.write_bytes(data.replace(old, new))
     return path
+
+
+def test_the_first_bytes_give_the_whole_architecture_or_none(write_gguf):
+    path = write_gguf()
+    data, name = path.read_bytes(), open_gguf(path).architecture
+    end = data.index(name.encode()) + len(name)
+    assert [leading_architecture(data[:size]) for size in range(end + 2)] == [None] * end + [name] * 2
+    assert leading_architecture(data.replace(b"general.architecture", b"general.something_or")) is None
 
 
 def test_every_type_of_the_gguf_package_reads_back(write_gguf):

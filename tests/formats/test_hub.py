@@ -45,6 +45,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(403, {"X-Error-Code": "GatedRepo"})
         else:
             data = files[path.split("/", 5)[5]]
+            if self.command == "GET" and "Range" not in self.headers:
+                self.server.downloads.append(path)
             self.answer(200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}, data)
 
     do_HEAD = do_GET
@@ -64,10 +66,11 @@ class Hub(BaseHTTPRequestHandler):
 def server(tmp_path_factory):
     model = write_gguf(tmp_path_factory.mktemp("hub") / "m.gguf", layers=1).read_bytes()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.is_down = False
+        server.is_down, server.downloads = False, []
         server.repositories = {
             "org/good": {"m-Q4_K_M.gguf": model, "m-Q8_0.gguf": model},
             "org/gated": {"m-Q4_K_M.gguf": model},
+            "org/novel": {"m.gguf": model.replace(b"llama", b"novel")},
             "org/pointer": {"m.gguf": b"version https://git-lfs.github.com/spec/v1\n"},
             "org/paths": dict.fromkeys(["a/../../../Q2_K.gguf", "/Q3_K.gguf", "\x1b[2J-Q5_K.gguf", "F16.gguf"], model),
         }
@@ -108,6 +111,12 @@ def load(server, tmp_path_factory, pytestconfig):
 )
 def test_what_a_name_gives(load, name, outcome):
     assert re.fullmatch(outcome, load(name))
+
+
+def test_an_unknown_architecture_is_refused_before_the_download(load, server):
+    assert re.match("UnsupportedError the architecture 'novel' is not supported", load("org/novel"))
+    assert load("org/good") == "tokens: 2"
+    assert {path.split("/")[2] for path in server.downloads} & {"good", "novel"} == {"good"}
 
 
 def test_the_cache_serves_while_the_hub_is_down(load, server, monkeypatch):

@@ -28,7 +28,7 @@ QUANTIZED = ["config.json", "m-BF16.gguf", "m-f16.gguf", "m.Q4_K.gguf", "m-Q4_K_
 
 
 class FakeHub:
-    """Stands in for the two functions of huggingface_hub that reach the network."""
+    """Stands in for the functions of huggingface_hub that list and download."""
 
     def __init__(self, cache):
         self.cache = cache / "models--org--repo"
@@ -70,6 +70,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub, "model_info", fake.model_info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", fake.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "get_session", Mock(side_effect=ConnectionError))
     return fake
 
 
