@@ -38,7 +38,7 @@ class Embedder:
         self._backend_name, self._options = backend_name, options
         self._pooler: Pooler | None = None
         self._sees_ahead = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may call `close` in a thread that holds it.
         mend_after_forks(self)
 
     def embed(
@@ -91,23 +91,26 @@ class Embedder:
             self._network = self._pooler = None
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         if self._pooler and self._pooler.is_busy:
             self._pooler = None
 
     def _open(self) -> tuple[Network, Pooler]:
         with self._lock:
-            if (network := self._network) is None:
+            if (network := self._network) is not None:
+                pooler = self._pooler = self._pooler or self._make_pooler(network)
+            if network is None or self._network is None:  # Perhaps only since that was made.
+                self.close()
                 raise StateError("the model is closed")
-            if self._pooler is None:
-                settings = ContextSettings.parse(self._options, network.config.context_length)
-                self._sees_ahead = network.trace(settings, Entry(logits=False)).batch.graph.block == WHOLE_SEQUENCE
-                if self._sees_ahead and "kv_type" not in self._options:
-                    # Nothing is kept beyond one step.
-                    settings = dataclasses.replace(settings, kv_type=CacheType(F32, F32))
-                runner = Runner.of(network, self._backend_name, settings, logits=False)
-                self._pooler = Pooler(runner, self._backend_name)
-            return network, self._pooler
+            return network, pooler
+
+    def _make_pooler(self, network: Network) -> Pooler:
+        settings = ContextSettings.parse(self._options, network.config.context_length)
+        self._sees_ahead = network.trace(settings, Entry(logits=False)).batch.graph.block == WHOLE_SEQUENCE
+        if self._sees_ahead and "kv_type" not in self._options:
+            # Nothing is kept beyond one step.
+            settings = dataclasses.replace(settings, kv_type=CacheType(F32, F32))
+        return Pooler(Runner.of(network, self._backend_name, settings, logits=False), self._backend_name)
 
     def _pooling(self, network: Network, given: str | None) -> str:
         if given is not None:

@@ -89,7 +89,7 @@ class Generator:
         self._runner: Runner | None = None
         self._loop: StepLoop | None = None
         self._driver: Driver | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may call `close` in a thread that holds it.
         mend_after_forks(self)
 
     def complete(self, prompts: Sequence[object], shape: Shape, options: Mapping[str, Any]) -> Job:
@@ -144,8 +144,8 @@ class Generator:
 
         loop = self.loop()
         with self._lock:
-            self._driver = self._driver or Driver(loop)
-            return self._driver
+            driver = self._driver = self._driver or Driver(loop)
+            return driver
 
     def close(self) -> None:
         with self._lock:
@@ -214,17 +214,19 @@ class Generator:
 
     def _after_fork(self) -> None:
         """Leaves behind the parent's requests and whatever they held."""
-        self._lock, self._driver = threading.Lock(), None
+        self._lock, self._driver = threading.RLock(), None
         if self._loop and not self._loop.is_idle:
             self._runner = self._loop = None
 
     def _open(self) -> tuple[Runner, StepLoop]:
         with self._lock:
-            if self._make_runner is None:
+            if make_runner := self._make_runner:
+                runner = self._runner = self._runner or make_runner()
+                loop = self._loop = self._loop or StepLoop(Scheduler(runner, self._batching))
+            if self._make_runner is None:  # Perhaps only since those were made.
+                self.close()
                 raise StateError("the model is closed")
-            self._runner = self._runner or self._make_runner()
-            self._loop = self._loop or StepLoop(Scheduler(self._runner, self._batching))
-            return self._runner, self._loop
+            return runner, loop
 
 
 def _too_long(tokens: int, n_ctx: int) -> ContextFullError:

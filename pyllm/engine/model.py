@@ -9,7 +9,7 @@ import threading
 import types
 import weakref
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, Self, TypeVar, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,8 @@ from pyllm.errors import ArgumentError, OutOfMemoryError, StateError, Unsupporte
 from pyllm.formats.files import StrPath
 from pyllm.nn import EncoderDecoder
 from pyllm.text import Tokenizer, encode_continuation, encode_prompt
+
+_Member = TypeVar("_Member", Adapter, Context, Generator)
 
 
 class Model(Calls):
@@ -76,7 +78,7 @@ class Model(Calls):
         self._has_encoder = isinstance(network.architecture, EncoderDecoder)
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._adapters: weakref.WeakSet[Adapter] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may close the model in a thread that holds it.
         mend_after_forks(self)
 
     @property
@@ -194,7 +196,7 @@ class Model(Calls):
         except OutOfMemoryError as error:
             clear_frames(error)
             raise
-        return self._own(adapter)
+        return self._own(adapter, self._adapters)
 
     def load_control_vector(
         self, source: Directions, scale: float = 1.0, *, layers: Container[int] | None = None
@@ -205,7 +207,7 @@ class Model(Calls):
         """
         scale = checked_scale(scale)
         factors, origin = load_directions(source, layers, self._open_network(), self._settings)
-        return self._own(Adapter(factors, scale, origin))
+        return self._own(Adapter(factors, scale, origin), self._adapters)
 
     def context(
         self,
@@ -226,7 +228,7 @@ class Model(Calls):
         with self._lock:
             network, adapters = self._open_network(), parse_mix(lora)
             runner = Runner.of(network, self._backend_name, settings, logits=network.has_logits, observer=observer)
-            self._contexts.add(context := Context(network, runner, self._tokenizer, observer, adapters))
+            context = self._own(Context(network, runner, self._tokenizer, observer, adapters), self._contexts)
         if options.get("n_ctx") is not None:
             settings.warn_beyond(self._config.context_length)
         return context
@@ -292,9 +294,7 @@ class Model(Calls):
         """A call with a callback gets steps and a cache of its own, so that it sees and changes nobody else's."""
         if (observer := Observer.of(options.get("on_eval"), options.get("eval_names"))) is None:
             return self._generator
-        with self._lock:
-            self._observed_generators.add(generator := self._make_generator(self._open_network(), observer))
-        return generator
+        return self._own(self._make_generator(self._open_network(), observer), self._observed_generators)
 
     def _make_generator(self, network: Network, observer: Observer | None) -> Generator:
         kind = Unmasker if network.architecture.unmasks else Generator
@@ -313,11 +313,15 @@ class Model(Calls):
                 ids = [architecture.start_token]
             context._append({0: ids}, "all")
 
-    def _own(self, adapter: Adapter) -> Adapter:
+    def _own(self, member: _Member, members: weakref.WeakSet[_Member]) -> _Member:
+        """Has it closed with the model, also if that happens just now."""
         with self._lock:
-            self._open_network()
-            self._adapters.add(adapter)
-        return adapter
+            if self._network is not None:
+                members.add(member)
+            if self._network is None:
+                member.close()
+                raise StateError("the model is closed")
+        return member
 
     def _checked(self, call: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """Sees to the options that name adapters and other models."""
@@ -333,7 +337,7 @@ class Model(Calls):
         return {**options, "draft": NGRAMS}
 
     def _after_fork(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _open_network(self) -> Network:
         if (network := self._network) is None:

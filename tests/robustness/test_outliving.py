@@ -125,6 +125,12 @@ def test_closing_ends_the_calls_of_other_threads(path):
         assert [type(future.exception(60)) for future in futures] == [StateError] * len(calls)
 
 
+def test_a_signals_handler_can_close_a_model_at_any_moment(python, tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", vocabulary=False, layers=1, width=32, hidden=32)
+    places = list(map(int, python("-m", "tests.robustness.closing", path, seconds=300).split()))
+    assert len(places) == 6 and min(places) > 5
+
+
 def test_the_collector_can_finish_an_abandoned_stream_within_a_step(path):
     with pyllm.load(path, threads=1) as model:
         expected = model.generate([2], max_tokens=3, temperature=0).tokens
