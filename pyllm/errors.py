@@ -1,6 +1,15 @@
 """The exceptions that pyllm raises on purpose, and its warning category."""
 
+import re
 from typing import Any
+
+# C0 and C1 controls other than tab and newline, and the surrogates that stand for bytes that are not UTF-8.
+UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str, unsafe: re.Pattern[str] = UNSAFE) -> str:
+    """The text with its control characters spelled out. A message may quote a stranger's file, and reach a terminal."""
+    return unsafe.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class Error(Exception):
@@ -8,6 +17,9 @@ class Error(Exception):
 
     completions: list[Any] | None = None
     """If it ended one of a call's several generations: the results of all of them, in order."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class ArgumentError(Error, ValueError):
@@ -63,6 +75,9 @@ class CancelledError(Error):
 
 class ModelWarning(UserWarning):
     """Something about a model deserves attention, but does not stop it from running."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 def _from_status(status: int, message: str) -> Error:

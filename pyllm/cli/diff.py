@@ -27,11 +27,11 @@ from pyllm.cli.sides import (
     run_options,
     tokens_for,
 )
-from pyllm.cli.terminal import note, printable, save, write, write_facts, write_json, write_table
+from pyllm.cli.terminal import note, save, write, write_facts, write_json, write_table
 from pyllm.debug import plot
 from pyllm.debug.comparison import Difference, by_layer, compare, replacer, unmatched
 from pyllm.debug.recording import Recording
-from pyllm.errors import ArgumentError
+from pyllm.errors import ArgumentError, printable
 
 _OTHER = (
     "Another model, a trace's .npz file, an instruction set or 'reference', a device, a mix such as 'q8_0', "

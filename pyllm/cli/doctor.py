@@ -8,11 +8,11 @@ from typing import Any
 from pyllm._graph import default_threads, describe_gpu, gpu_count, instruction_sets, memory_bytes
 from pyllm.cli import machine
 from pyllm.cli.options import AsJson
-from pyllm.cli.terminal import printable, write, write_facts, write_json
+from pyllm.cli.terminal import write, write_facts, write_json
 from pyllm.engine.devices import FIRST_GPU, device_name, format_bytes
 from pyllm.engine.gpus import GPU_ERRORS, cuda_build, pass_self_test
 from pyllm.engine.options import default_backend
-from pyllm.errors import DeviceError, UnsupportedError
+from pyllm.errors import DeviceError, UnsupportedError, printable
 
 _HUGE_PAGES = {None: "not available", "never": "never (setting them to madvise makes decoding faster)"}
 _BUILDS = {

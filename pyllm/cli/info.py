@@ -13,7 +13,7 @@ from pyllm import formats
 from pyllm._runtime import Cache
 from pyllm.cli.devices import Devices
 from pyllm.cli.options import AsJson, Memory, Source
-from pyllm.cli.terminal import printable, write, write_facts, write_json, write_table
+from pyllm.cli.terminal import write, write_facts, write_json, write_table
 from pyllm.engine.devices import DeviceRequest, format_bytes
 from pyllm.engine.fitting import fit
 from pyllm.engine.footprint import PAGE_TOKENS
@@ -22,7 +22,7 @@ from pyllm.engine.network import Entry, Network
 from pyllm.engine.opening import open_checkpoint
 from pyllm.engine.options import ContextSettings, given
 from pyllm.engine.placement import Placement, describe_placement
-from pyllm.errors import ModelFileError, ModelWarning, OutOfMemoryError, UnsupportedError
+from pyllm.errors import ModelFileError, ModelWarning, OutOfMemoryError, UnsupportedError, printable
 from pyllm.formats import Checkpoint, Metadata, StoredTensor
 from pyllm.formats.safetensors import is_parallel, read_safetensors, weight_paths
 

@@ -1,6 +1,6 @@
 """Reading text from files and pipes, as any editor or shell may have written it."""
 
-import codecs
+import json
 import os
 import select
 import sys
@@ -9,15 +9,9 @@ from pathlib import Path
 from pyllm.arguments import file_path
 from pyllm.cli.terminal import note
 from pyllm.errors import ArgumentError
-from pyllm.formats.files import quoted
+from pyllm.formats.files import NOT_TEXT, quoted
 
 _PATIENCE_SECONDS = 3
-
-# UTF-32's marks go first, because one of them starts with one of UTF-16's.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 
 
 def is_interactive() -> bool:
@@ -48,13 +42,13 @@ def read_file(path: Path) -> str:
 
 def _decode(data: bytes, origin: str) -> str:
     """The text, with "\\n" between its lines and none after the last."""
-    encoding = next((name for name, marks in _MARKS.items() if data.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and len(data) % 2 == 0 and data[:2].count(0) == 1:  # UTF-16 without a mark.
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"{origin} is not valid {encoding.upper()} text, at byte {error.start}") from None
+        place = len(data) - len(error.object) + error.start  # A mark may have been taken off.
+        raise ArgumentError(f"{origin} is not valid {error.encoding.upper()} text, at byte {place}") from None
+    if "\0" in text:
+        raise ArgumentError(f"{origin} {NOT_TEXT}")
     if "\n" not in text:  # Otherwise a lone CR is part of the text.
         text = text.replace("\r", "\n")
     return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\n")

@@ -9,11 +9,11 @@ from typer import Option
 
 from pyllm.cli.adapters import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
-from pyllm.cli.terminal import printable, save, write, write_json, write_table
+from pyllm.cli.terminal import save, write, write_json, write_table
 from pyllm.debug import profile as profiling
 from pyllm.debug.profile import Steps, Total
 from pyllm.engine.adapter import parse_mix
-from pyllm.errors import ArgumentError
+from pyllm.errors import ArgumentError, printable
 
 _PROMPT, _STEPS = 512, 32
 

@@ -9,22 +9,15 @@ from pathlib import Path
 
 from pyllm import progress
 from pyllm.arguments import file_path
-from pyllm.errors import ArgumentError
+from pyllm.errors import UNSAFE, ArgumentError, printable
 from pyllm.formats.files import quoted, replacing
 
-# C0 and C1 controls other than tab and newline, and the surrogates that stand for bytes that are not UTF-8.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 # In a name or a message, these could forge another line, or turn the rest of this one round.
-_UNSAFE_IN_LINE = re.compile(rf"{_UNSAFE.pattern}|[\n\u2028-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """The text with its control characters spelled out."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+_UNSAFE_IN_LINE = re.compile(rf"{UNSAFE.pattern}|[\n\u2028-\u202e\u2066-\u2069]")
 
 
 def _as_line(text: str) -> str:
-    return _UNSAFE_IN_LINE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return printable(text, _UNSAFE_IN_LINE)
 
 
 def note(message: str) -> None:

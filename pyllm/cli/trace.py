@@ -11,11 +11,11 @@ from pyllm.arguments import file_path
 from pyllm.cli.adapters import Adapters
 from pyllm.cli.options import AsJson, Loading, Source
 from pyllm.cli.probe import FOUND, Probe
-from pyllm.cli.terminal import note, printable, write, write_json, write_table
+from pyllm.cli.terminal import note, write, write_json, write_table
 from pyllm.debug.faults import NotFinite, Summary, first_non_finite
 from pyllm.debug.recording import record
 from pyllm.engine.observer import EVERY_OP
-from pyllm.errors import ArgumentError
+from pyllm.errors import ArgumentError, printable
 
 _HEADER = ["shape", "min", "max", "mean", "rms", "not finite", "values"]
 

@@ -12,7 +12,7 @@ from pyllm import arguments
 from pyllm.engine.load import load
 from pyllm.engine.model import Model
 from pyllm.errors import ArgumentError, ModelFileError
-from pyllm.formats.files import StrPath, quoted, read_text
+from pyllm.formats.files import NOT_TEXT, StrPath, quoted, read_text
 
 Text: TypeAlias = str | os.PathLike[str] | arguments.TokenIds
 """The text itself, the `Path` of a file that holds it, or its token ids."""
@@ -31,7 +31,7 @@ def read(text: Text) -> str | arguments.TokenIds:
     except ModelFileError as error:
         raise ArgumentError(str(error)) from None
     if "\0" in content:
-        raise ArgumentError(f"{quoted(path)} holds NUL characters, so it is not text, or is UTF-16 without its mark")
+        raise ArgumentError(f"{quoted(path)} {NOT_TEXT}")
     return content.removesuffix("\n")
 
 

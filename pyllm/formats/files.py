@@ -24,6 +24,8 @@ PICKLE_ADVICE = (
     "AutoModelForCausalLM.from_pretrained(folder).save_pretrained(new_folder)"
 )
 
+NOT_TEXT = "holds NUL characters, so it is not text, or is UTF-16 without its mark"
+
 _WEB_PAGE = "is a web page, not the file itself; use the download link"
 # No list of tokens and no template starts like these.
 _TEXT_SIGNATURES = {
@@ -55,6 +57,8 @@ def some_of(names: Sequence[str], shown: int = 1) -> str:
 @contextmanager
 def opened(path: Path, kind: type[Error] = ModelFileError) -> Iterator[BufferedReader]:
     """Opens a file for reading. The system's errors, while opening or reading, become errors of that `kind`."""
+    if re.search(r"[\0\ud800-\udc7f\udd00-\udfff]", os.fspath(path)):  # The other surrogates stand for bytes.
+        raise kind(f"{quoted(path)} cannot be the name of a file")
     try:
         # Opening a pipe would wait for ever.
         if path.exists() and not path.is_file():

@@ -140,7 +140,7 @@ def _choose_template(templates: Mapping[str, str], requested: str | None, has_to
             raise TemplateError(
                 f"chat_template {requested[:60]!r} is neither Jinja source nor one of the model's templates ({names})"
             )
-        return requested
+        return requested.removeprefix("\ufeff")  # Python keeps a file's byte order mark.
     if has_tools and "tool_use" in templates:
         return templates["tool_use"]
     if templates.get("default"):

@@ -189,5 +189,5 @@ def blaming(source: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise ModelFileError(f"{source} is not valid: it lacks {error}") from error
-    except BaseException as error:
-        raise ModelFileError(f"{source} is not valid: {' '.join(str(error).split())}") from error
+    except BaseException as error:  # As a cause, a traceback would show its quotes of the file as they are.
+        raise ModelFileError(f"{source} is not valid: {' '.join(str(error).split())}") from None

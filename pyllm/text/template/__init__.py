@@ -36,7 +36,7 @@ class Template:
             place = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise TemplateError(
                 f"the chat template is broken{place}: {_one_line(error)}; give another with chat_template="
-            ) from error
+            ) from None  # Jinja's own error would show the line as it is, terminal escapes and all.
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """The template's text for these variables."""
@@ -47,7 +47,7 @@ class Template:
         except TemplateError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way that Python can.
-            raise TemplateError(f"the chat template failed on these messages: {_one_line(error)}") from error
+            raise TemplateError(f"the chat template failed on these messages: {_one_line(error)}") from None
 
 
 @functools.lru_cache(maxsize=16)
