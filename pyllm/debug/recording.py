@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import zipfile
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,15 +61,7 @@ class Recording:
                 if not all(isinstance(each, np.ndarray) and each.dtype.kind in "fiu" for each in values.values()):
                     raise ValueError("it holds more than arrays of numbers")
                 return Recording([], "saved arrays", values) if header is None else _with_header(header, values)
-            except (
-                zipfile.BadZipFile,
-                zlib.error,
-                EOFError,
-                AttributeError,
-                LookupError,
-                TypeError,
-                ValueError,
-            ) as error:
+            except Exception as error:  # Each method of compression has errors of its own, and a size can be any.
                 raise ArgumentError(f"{quoted(path)} is not a trace that can be read: {error}") from None
 
 

@@ -1,7 +1,7 @@
 """What a sequence's keys and values depend on besides its tokens. A saved state has this as its header."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ _TOLERANCE = 1e-6
 
 def identify(network: Network, settings: ContextSettings, adapters: AdapterMix, *, exact: bool) -> Identity:
     keys = network.config.keys
-    values = {key: np.asarray(value).tolist() for key, value in keys.items()}
+    values = {key: _plain(value) for key, value in keys.items()}
     claims = network.weights.claims.values()
     return {
         "model": {
@@ -58,6 +58,13 @@ def differences(saved: Identity, own: Identity) -> Iterator[str]:
         yield f"has keys and values of {saved['kv_type']!r}, and this context's kv_type is {own['kv_type']!r}"
     if own["exact"] and not saved["exact"]:
         yield "was computed with exact=False, so it needs a model that was loaded with that"
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. NumPy would refuse nested arrays of unequal lengths, and pad strings to the longest."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(map(_plain, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _rotation(rope: nn.Rope, network: Network) -> dict[str, Any]:

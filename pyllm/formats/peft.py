@@ -5,7 +5,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +15,7 @@ from pyllm.formats.config import typed
 from pyllm.formats.files import quoted, read_json
 from pyllm.formats.low_rank import LowRank, Site
 from pyllm.formats.metadata import Metadata
+from pyllm.formats.module_patterns import ModulePatterns
 from pyllm.formats.safetensors import read_safetensors
 from pyllm.formats.table import HuggingFaceTable
 
@@ -51,6 +51,10 @@ class PeftFolder:
         self.skipped: set[str] = set()
         """The adapted modules that belong to a part which is not run, such as a vision tower."""
         self._refuse_variants()
+        self._patterns = {
+            key: ModulePatterns(self._given.get(key) or {}, f"the {key!r} of {self._where}")
+            for key in ("rank_pattern", "alpha_pattern")
+        }
         if not weights.exists() and weights.with_suffix(".bin").exists():
             raise UnsupportedError(f"{self._where} {PICKLED_ADAPTER}")
 
@@ -163,13 +167,9 @@ class PeftFolder:
 
     def _setting(self, key: str, patterns_key: str, label: str) -> Metadata:
         """The configuration, with the value of the first pattern that matches in place of `key`'s."""
-        patterns: Any = self._given.get(patterns_key) or {}
-        try:
-            for pattern, value in patterns.items():
-                if re.fullmatch(rf"(.*\.)?({pattern})", label):
-                    return Metadata({key: value}, f"the {patterns_key!r} of {self._where}")
-        except (AttributeError, re.error):
-            raise ModelFileError(f"the {patterns_key!r} of {self._where} must map regexes to numbers") from None
+        patterns = self._patterns[patterns_key]
+        for value in patterns.values_for(label):
+            return Metadata({key: value}, patterns.origin)
         return self._config
 
     def _converted(self, name: str, change: LowRank, is_lookup: bool) -> dict[_Key, LowRank]:

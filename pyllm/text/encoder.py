@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tokenizers import AddedToken, Tokenizer
 
 from pyllm.errors import ModelFileError
+from pyllm.text.growth import check_normalized
 from pyllm.text.vocabulary import Vocabulary, blaming
 
 _LONG_TEXT = 10_000  # Characters: about 10 ms of work.
@@ -25,6 +26,9 @@ class Encoder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._shield = random_tag()
+        with blaming("the tokenizer"):
+            normalized = [token.content for token in vocabulary.added.values() if token.normalized]
+            check_normalized(normalized, vocabulary.pipeline.normalizer)
         self._parsing = self._new_pipeline(parse_special=True)
         self._plain = self._new_pipeline(parse_special=False)
         for token_id, token in vocabulary.added.items():

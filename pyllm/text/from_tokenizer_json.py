@@ -1,8 +1,10 @@
 """Reads a vocabulary from the tokenizer.json of Hugging Face's `tokenizers` library."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from base64 import b64decode
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,18 @@ from tokenizers import Tokenizer, models
 
 from pyllm.errors import UnsupportedError
 from pyllm.formats.files import read_json_text
-from pyllm.text import pipelines, spelling
+from pyllm.text import growth, pipelines, spelling
 from pyllm.text.split_patterns import with_linear_splits
 from pyllm.text.vocabulary import FIRST_TEXT, SECOND_TEXT, Vocabulary, check_pieces
 
 _MOST_VALUES = 1 << 24  # The largest have about two million.
-_MOST_GROWTH = 10_000
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor")
+_SETTINGS = (*_STEPS, "added_tokens")
 
 
 def read_tokenizer_json(path: Path) -> Vocabulary:
     """The vocabulary that the file describes, with the tokens that it puts around a text and a pair of texts."""
     pipeline, unknown = _load(with_linear_splits(read_json_text(path, _MOST_VALUES)))
-    _check_growth(pipeline)
     # Left over from training, these would cut, pad or randomize the prompt.
     pipeline.no_truncation()
     pipeline.no_padding()
@@ -51,9 +53,10 @@ def read_tokenizer_json(path: Path) -> Vocabulary:
 
 def _load(source: str) -> tuple[Tokenizer, int | None]:
     """The pipeline and its unknown token, which many folders name nowhere else."""
-    # Parsing twice is slow, and only Unigram needs it. Its vocabulary is a list, whose key could be spelled in escapes.
-    may_be_unigram = re.search(r'"vocab"\s*:\s*\[', source) or re.search(r"\\u00[67]", source)
-    content = json.loads(source) if may_be_unigram else None
+    # Parsing twice is slow, and only Unigram needs it. Its vocabulary is a list, and any key could be in escapes.
+    may_be_unigram = re.search(r'"vocab"\s*:\s*\[', source) or re.search(r"\\u00[5-7]", source)
+    content = _parsed(source) if may_be_unigram else None
+    _check_settings(content or _settings(source))
     if content is None or not isinstance(content["model"].get("vocab"), list):
         pipeline = Tokenizer.from_str(source)
         unknown = getattr(pipeline.model, "unk_token", None)
@@ -67,36 +70,38 @@ def _load(source: str) -> tuple[Tokenizer, int | None]:
     return Tokenizer.from_str(json.dumps(content)), content["model"].get("unk_id")
 
 
-def _steps(component: Any) -> Iterator[dict[str, Any]]:
-    """The settings of a pipeline component, or of each of its parts if it is a sequence."""
-    pending = [json.loads(component.__getstate__())] if component is not None else []
-    while pending:
-        step = pending.pop()
-        pending += step.get("decoders", []) + step.get("pretokenizers", []) + step.get("normalizers", [])
-        yield step
+def _settings(source: str) -> Any:
+    """At least the `_SETTINGS` of a file. They usually come before the model, which is slow to parse."""
+    if model := re.search(r'"model"\s*:', source):
+        with contextlib.suppress(json.JSONDecodeError):
+            if all(source.find(f'"{key}"', model.end()) < 0 for key in _SETTINGS):
+                return _parsed(source[: model.end()] + "null}")
+    return _parsed(source)
 
 
-def _check_growth(pipeline: Tokenizer) -> None:
-    """A few steps that each double a text would have the library ask for all memory, and end the process."""
-    growth = 1
-    for step in (*_steps(pipeline.normalizer), *_steps(pipeline.pre_tokenizer)):
-        match step:
-            case {"type": "Replace", "pattern": pattern, "content": content}:
-                may_match_nothing = "" in pattern.values() or re.search(
-                    r"[*?{|^$]|\\[bBAzZG]", pattern.get("Regex", "")
-                )
-                growth *= max(len(content) + bool(may_match_nothing), 1)
-            case {"type": "Prepend", "prepend": text}:
-                growth += len(text)
-            case {"type": "ByteLevel" | "BertNormalizer" | "Precompiled"}:
-                growth *= 4
-        if growth > _MOST_GROWTH:
-            raise ValueError(f"its steps could make a text longer by more than the limit of {_MOST_GROWTH:,} times")
+def _parsed(source: str) -> Any:
+    """Each object is looked at, because the library also builds those that a repeated key replaces."""
+
+    def checked(fields: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(encoded := fields.get("precompiled_charsmap"), str):
+            growth.check_character_map(b64decode(encoded + "=="))
+        return fields
+
+    return json.loads(source, object_hook=checked)
+
+
+def _check_settings(settings: Any) -> None:
+    """The library runs the steps while it loads, so they are first built apart from any token."""
+    steps = {key: settings.get(key) for key in _STEPS}
+    bare = Tokenizer.from_str(json.dumps(steps | {"model": {"type": "BPE", "vocab": {}, "merges": []}}))
+    growth.check_pipeline(bare)
+    added = [token["content"] for token in settings.get("added_tokens", []) if token["normalized"]]
+    growth.check_normalized(added, bare.normalizer)
 
 
 def _spelling_of(pipeline: Tokenizer, path: Path) -> tuple[Callable[[str], bytes], bool]:
     """How tokens are spelled and whether a space is added. The file's decoder cannot stream, so it is not run."""
-    steps = {step["type"]: step for step in _steps(pipeline.decoder or pipeline.pre_tokenizer)}
+    steps = {step["type"]: step for step in growth.steps_of(pipeline.decoder or pipeline.pre_tokenizer)}
     if "ByteLevel" in steps:
         return spelling.byte_level, False
     if "Metaspace" in steps:

@@ -12,6 +12,7 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from pyllm.errors import ModelFileError
+from pyllm.text.growth import check_character_map
 from pyllm.text.spelling import SPACE_MARK
 from pyllm.text.split_patterns import linear
 from pyllm.text.vocabulary import check_pieces
@@ -147,9 +148,7 @@ def sentencepiece_normalizer(
     """What SentencePiece does to a text before either algorithm."""
     steps: list[normalizers.Normalizer] = []
     if character_map:
-        # The map is the size of a trie, the trie, and the replacements. The library would allocate any size.
-        if not 0 < int.from_bytes(character_map[:4], "little") < len(character_map) - 4:
-            raise ValueError("its precompiled_charsmap is cut short")
+        check_character_map(character_map)
         steps.append(normalizers.Precompiled(character_map))
     if collapse_spaces:
         steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Replace(Regex(r"\A | \z"), "")]
