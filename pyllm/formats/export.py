@@ -89,11 +89,13 @@ class PeriodicWindows:
     """Whether a file may have no sliding layer at all."""
 
     def limit(self, model: Opened) -> str | None:
+        """For `gguf_limits`: why the model's layers fit no such pattern, if they do not."""
         slides = self._slides(model)
         fits = self._period(slides) is not None if any(slides) else self.is_optional
         return None if fits else "a GGUF file of this family needs sliding layers, with full ones at regular intervals"
 
     def keys(self, model: Opened) -> dict[str, Any]:
+        """For `gguf_groups`: the keys that describe the pattern. None removes one."""
         if not any(slides := self._slides(model)):
             return {_WINDOW: None, _PATTERN: None}
         period = self._period(slides)

@@ -132,6 +132,7 @@ class Metadata(Mapping[str, Any]):
         return self._read_scalars.get(self._prefix + key, self._values[self._prefix + key])
 
     def is_overridden(self, key: str) -> bool:
+        """Whether the value is the user's, and not the file's."""
         return self._prefix + key in self._overrides
 
     def unused_overrides(self) -> list[str]:

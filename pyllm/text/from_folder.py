@@ -239,6 +239,6 @@ def _read_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
         if isinstance(stored, list):
             stored = {entry["name"]: entry["template"] for entry in stored}
         templates = stored if isinstance(stored, dict) else {"default": stored}
-        if not all(isinstance(source, str) for source in templates.values()):
-            raise ValueError("a template must be a string")
+        if not all(isinstance(part, str) for entry in templates.items() for part in entry):
+            raise ValueError("a template must be a string, and so must its name")
     return templates

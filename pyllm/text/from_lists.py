@@ -117,6 +117,6 @@ def _controls(texts: Mapping[int, str]) -> dict[int, AddedToken]:
 
 
 def _lines(path: Path) -> list[str]:
-    """Not `splitlines`, since a token may hold U+2028."""
+    """Not `splitlines`, since a token may hold U+2028. Blank lines at the end are no tokens."""
     refuse_impostor(path)
-    return read_text(path).removesuffix("\n").split("\n")
+    return read_text(path).rstrip("\n").split("\n")

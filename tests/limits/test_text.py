@@ -9,7 +9,7 @@ import pytest
 
 import pyllm
 from pyllm.cli.inputs import read_file
-from pyllm.errors import ArgumentError, ModelWarning
+from pyllm.errors import ArgumentError, ModelFileError, ModelWarning
 from pyllm.text import Tokenizer, render_chat
 from tests.support.vocabulary import write_bpe_files
 
@@ -66,3 +66,16 @@ def test_a_template_that_python_read_with_its_mark(tmp_path):
     (path := tmp_path / "own.jinja").write_text("<{{ messages[0].content }}>", encoding="utf-8-sig")
     tokenizer = Tokenizer.load(write_bpe_files(tmp_path))
     assert render_chat(tokenizer, MESSAGES, chat_template=path.read_text(encoding="utf-8")) == "<Hi>"
+
+
+def test_a_template_whose_name_is_no_text(tmp_path):
+    settings = {"chat_template": [{"name": 1, "template": "{{ messages }}"}]}
+    (write_bpe_files(tmp_path) / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ModelFileError, match="so must its name"):
+        Tokenizer.load(tmp_path)
+
+
+def test_blank_lines_after_a_list_of_tokens(tmp_path):
+    (tmp_path / "vocab.txt").write_bytes(b"[UNK]\r\n[CLS]\r\n[SEP]\r\na\r\n\r\n\r\n")
+    tokenizer = Tokenizer.load(tmp_path)
+    assert (tokenizer.vocab_size, tokenizer.encode("a", add_special=True)) == (4, [1, 3, 2])
