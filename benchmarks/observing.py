@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from overheads import summary
+from timing import summary
 
 import pyllm
 from pyllm import formats

@@ -9,13 +9,11 @@ import sys
 import time
 from pathlib import Path
 
+from timing import summary
+
 import pyllm
 
 _FIRST_TOKEN = "import sys, pyllm; pyllm.load(sys.argv[1], n_ctx=512).generate('Once upon a time', max_tokens=1)"
-
-
-def summary(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
 def first_token(model: str, peer: str, rounds: int) -> None:

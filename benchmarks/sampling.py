@@ -1,16 +1,13 @@
 """Measures sampling: chains against llama.cpp's, decoding under a schema, and the memory of log-probabilities."""
 
 import argparse
-import functools
 import re
-import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from llama_samplers import LlamaChain
 from numpy.typing import NDArray
+from timing import summary, timed
 
 import pyllm
 from pyllm.samplers import Dist, MinP, Sampler, Temperature, TopK, TopP
@@ -33,16 +30,6 @@ _SCHEMAS = {
 }
 
 
-def summary(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-
-
-def seconds(call: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
-
-
 def widened_logits(model: pyllm.Model) -> NDArray[np.float32]:
     """Real rows, filled up with more of their own unlikelier half."""
     rows, random = model.context().decode(model.tokenizer.encode(_TEXT), logits="all"), np.random.default_rng(0)
@@ -59,8 +46,8 @@ def chains(model: pyllm.Model, library: str, rounds: int) -> None:
         for round_number in range(rounds + 1):
             for row in rows:
                 peer.load(row)
-                theirs[round_number] += seconds(peer.run) / len(rows)
-                ours[round_number] += seconds(functools.partial(chain.sample, row.copy())) / len(rows)
+                theirs[round_number] += timed(peer.run) / len(rows)
+                ours[round_number] += timed(chain.sample, row.copy()) / len(rows)
         times = f"{1e6 * np.median(ours[1:]):.0f} µs against {1e6 * np.median(theirs[1:]):.0f} µs"
         print(f"{name}: {times}, a share of {summary(list(ours[1:] / theirs[1:]))}")
 

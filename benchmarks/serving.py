@@ -3,14 +3,12 @@
 import argparse
 import statistics
 import sys
-import time
 import tracemalloc
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from overheads import summary
+from timing import summary, timed
 
 import pyllm
 
@@ -47,12 +45,6 @@ _TASKS = {
     "a story": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
     "an explanation": "Explain why the seasons change, for a curious child.",
 }
-
-
-def timed(action: Callable[..., object], *arguments: Any, **options: Any) -> float:
-    started = time.perf_counter()
-    action(*arguments, **options)
-    return time.perf_counter() - started
 
 
 def random_ids(model: pyllm.Model, seed: int, *shape: int) -> Any:
