@@ -33,9 +33,19 @@ def test_info_gives_reasons(cli, path):
         assert "the model needs" in json.loads(cli("info", path, "--json", "-dev", "cuda").out)["problem"]
 
 
-@pytest.mark.parametrize("flags", ["-ngl x", "-ts 1;2", "-ot exps", "-ot (=CPU", "-dev CUDA0,CUDA1", "-dev metal"])
-def test_bad_flags(cli, path, flags):
-    assert flags.split()[0].strip("-") in cli("info", path, *flags.split()).error
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-ngl x", "-ngl takes a number"),
+        ("-ts 1;2", "-ts takes proportions"),
+        ("-ot exps", "-ot takes REGEX=DEVICE"),
+        ("-ot (=CPU", "-ot takes a regular expression"),
+        ("-dev CUDA0,CUDA1", "--device takes one device"),
+        ("-dev metal", "'metal'"),
+    ],
+)
+def test_bad_flags(cli, path, flags, cause):
+    assert cause in cli("info", path, *flags.split()).error
 
 
 def test_run_and_bench(cli, path):

@@ -88,8 +88,17 @@ def test_a_matrix_without_importance_is_reported_and_kept_from_two_bits(dense, d
 def test_an_imatrix_serves_a_model_in_another_layout(test_data, tmp_path, name):
     forms = [test_data / "fixtures" / f"{name}.{end}" for end in ("gguf", "hf")]
     results = [pyllm.imatrix(form, list(range(5, 69)), n_ctx=64) for form in forms]
-    sizes = [pyllm.quantize(forms[0], tmp_path / "out.gguf", "Q8_0", imatrix=each).nbytes for each in results]
-    assert sizes[0] == sizes[1]
+    own, other, plain = (
+        open_gguf(pyllm.quantize(forms[0], tmp_path / f"{index}.gguf", "Q4_0", imatrix=each).paths[0]).tensors
+        for index, each in enumerate([*results, None])
+    )
+
+    def changed(tensors):
+        return np.array([np.mean(tensors[key].read() != own[key].read()) for key in own])
+
+    # The forms round differently, which tips a few blocks. A tensor that lost its entry would be the plain one.
+    assert changed(plain).any()
+    assert (changed(other) <= changed(plain) / 2).all()
 
 
 def test_the_file_has_llama_cpps_layout(write, ids, tmp_path):

@@ -102,12 +102,14 @@ def test_leaving_a_stream_stops_its_work(model, closes):
     async def main():
         stream = model.agenerate([1], stream=True, shift=True, ignore_eos=True)
         await anext(stream)
-        await stream.aclose() if closes else None
+        assert model._generator.activity().running == 1
+        if closes:
+            await stream.aclose()
         del stream
-        while model._generator.driver()._thread:
+        while model._generator.activity().running or model._generator.driver()._thread:
             await asyncio.sleep(0.001)
 
-    run(main())
+    run(main())  # It would time out if the request stayed, which has no end of its own.
 
 
 def test_a_stream_goes_on_when_its_event_loop_runs_again(model):
@@ -145,7 +147,8 @@ import asyncio, sys, pyllm
 stream = pyllm.load(sys.argv[1]).agenerate([1], stream=True, shift=True, ignore_eos=True)
 asyncio.new_event_loop().run_until_complete(anext(stream))
 """
-    assert subprocess.run([sys.executable, "-c", code, path], timeout=60, capture_output=True).stderr == b""
+    done = subprocess.run([sys.executable, "-c", code, path], timeout=120, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_a_stream_that_nobody_reads_comes_to_rest(model, steps):

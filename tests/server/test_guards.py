@@ -182,9 +182,14 @@ def test_no_odd_value_in_any_place_is_the_servers_fault(scripted, route):
 def test_bad_settings(settings):
     from pyllm.server import Settings
 
-    assert "abc" not in repr(Settings(api_keys=["abc"]))
     with pytest.raises(ArgumentError):
         Settings(**settings)
+
+
+def test_printed_settings_have_no_key():
+    from pyllm.server import Settings
+
+    assert "abc" not in repr(Settings(api_keys=["abc"]))
 
 
 def test_a_list_is_checked_only_up_to_its_first_fault():
