@@ -1,8 +1,10 @@
-"""Fixtures for the tests that need more than a bare clone has.
+"""The fixtures that several folders share.
 
-Without the resource such a test is skipped. With PYLLM_TEST_STRICT=1, as in CI, a skip fails the run.
+A test that needs more than a bare clone has is skipped without it.
+With PYLLM_TEST_STRICT=1, as in CI, a skip fails the run.
 """
 
+import itertools
 import os
 import shutil
 import sys
@@ -10,7 +12,10 @@ from pathlib import Path
 
 import pytest
 
+import pyllm
 from pyllm import _graph, models
+from tests.support.commands import Result
+from tests.support.models import write_gguf
 
 # Only a test that asks for a GPU gets one.
 os.environ.setdefault("PYLLM_DEVICE", "cpu")
@@ -35,6 +40,43 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"PYLLM_TEST_STRICT forbids skipping: {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(scope="session")
+def path(tmp_path_factory):
+    """A tiny Llama, which no test may change."""
+    return write_gguf(tmp_path_factory.mktemp("tiny") / "model.gguf")
+
+
+@pytest.fixture
+def model(path):
+    with pyllm.load(path, threads=1) as model:
+        yield model
+
+
+@pytest.fixture
+def write(tmp_path):
+    """`write_gguf`, with a new path each time."""
+    numbers = itertools.count()
+    return lambda *arguments, **options: write_gguf(tmp_path / f"{next(numbers)}.gguf", *arguments, **options)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command line in this process. The streams named in `terminal` claim to be one."""
+    from pyllm.cli import main
+
+    def run(*arguments, stdin=b"", terminal=()):
+        (tmp_path / "stdin").write_bytes(stdin)
+        with (tmp_path / "stdin").open() as file, monkeypatch.context() as patch:
+            patch.setattr(sys, "stdin", file)
+            for name in terminal:
+                patch.setattr(getattr(sys, name), "isatty", lambda: True)
+            with pytest.raises(SystemExit) as stop:
+                main(list(map(str, arguments)))
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -4,54 +4,8 @@ import select
 import signal
 import subprocess
 import sys
-from typing import NamedTuple
 
 import pytest
-
-import pyllm
-from pyllm.cli import main
-from tests.support.models import write_gguf
-
-
-class Result(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def error(self):
-        """The message of a command that failed as it should: with one line, and no output."""
-        assert (self.status, self.out, self.err.count("\n")) == (1, "", 1)
-        assert self.err.startswith("error: ")
-        return self.err
-
-
-@pytest.fixture(scope="session")
-def path(tmp_path_factory):
-    return write_gguf(tmp_path_factory.mktemp("cli") / "model.gguf")
-
-
-@pytest.fixture(scope="session")
-def model(path):
-    with pyllm.load(path, threads=1) as model:
-        yield model
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    """Runs a command line in this process. The streams named in `terminal` claim to be one."""
-
-    def run(*arguments, stdin=b"", terminal=()):
-        (tmp_path / "stdin").write_bytes(stdin)
-        with (tmp_path / "stdin").open() as file, monkeypatch.context() as patch:
-            patch.setattr(sys, "stdin", file)
-            for name in terminal:
-                patch.setattr(getattr(sys, name), "isatty", lambda: True)
-            with pytest.raises(SystemExit) as stop:
-                main(list(map(str, arguments)))
-        return Result(stop.value.code, *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import pyllm
-from tests.conversion.folders import write_folder
+from tests.support.folders import write_folder
 
 
 @pytest.fixture

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 import tomllib
 
 from pyllm._graph import default_threads, instruction_sets
@@ -25,9 +23,3 @@ def test_a_bad_instruction_set_fails_beside_the_good_ones(cli, monkeypatch):
 def test_version(cli, pytestconfig):
     project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
     assert cli("--version") == (0, f"pyllm {project['version']}\n", "")
-
-
-def test_starting_imports_nothing_heavy(pytestconfig):
-    code = "import sys, pyllm.cli; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath, text=True).split()
-    assert not {"rich", "huggingface_hub", "jinja2", "tokenizers"} & set(modules)

@@ -19,11 +19,6 @@ def path(tmp_path_factory):
     return write_bert(tmp_path_factory.mktemp("embed") / "bert.gguf", tensors=scoring_head())
 
 
-@pytest.fixture(scope="module")
-def model(path):
-    return pyllm.load(path, threads=1)
-
-
 @pytest.fixture
 def embed(cli, path):
     return lambda *arguments, **options: cli("embed", path, "-t", 1, *arguments, **options)

@@ -9,27 +9,15 @@ from multiprocessing.connection import Client, Listener
 
 import pytest
 
-import pyllm
-from tests.support.models import write_gguf
+from tests.cluster.starting import until_ray_starts
 
-SECONDS = 240
+SECONDS = 600
 
 
 @pytest.fixture(scope="session")
 def cluster():
     pytest.importorskip("ray")
     return pytest.importorskip("pyllm.cluster")
-
-
-@pytest.fixture(scope="session")
-def path(tmp_path_factory):
-    return write_gguf(tmp_path_factory.mktemp("cluster") / "model.gguf")
-
-
-@pytest.fixture(scope="session")
-def model(path):
-    with pyllm.load(path, threads=1) as model:
-        yield model
 
 
 @pytest.fixture
@@ -94,11 +82,18 @@ def on_ray(cluster):
         assert not failure, failure
         return result
 
-    with (
-        tempfile.TemporaryDirectory() as folder,  # A socket's path has to be short.
-        contextlib.closing(isolated(functools.partial(host, f"{folder}/socket"))) as process,
-    ):
-        next(process)
-        with Client(f"{folder}/socket") as connection:
-            yield call
-        next(process, None)
+    def start(address):
+        process = isolated(functools.partial(host, address))
+        try:
+            next(process)
+        except cluster.WorkerError as error:
+            return None, str(error)
+        return process, ""
+
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path has to be short.
+        process, complaint = until_ray_starts(lambda: start(f"{folder}/socket"))
+        assert process, complaint
+        with contextlib.closing(process):
+            with Client(f"{folder}/socket") as connection:
+                yield call
+            next(process, None)

@@ -6,20 +6,18 @@ import numpy as np
 import pytest
 
 import pyllm
-from pyllm.cli import main
 
 
 @pytest.fixture
-def batch(without_ray, path, tmp_path, capsys):
+def batch(without_ray, path, tmp_path, cli):
     """Gives the status, stderr and the rows written."""
 
     def run(rows, *arguments):
         source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
         source.write_text("\n".join(map(json.dumps, rows)))
-        with pytest.raises(SystemExit) as stop:
-            main(["batch", str(path), "-i", str(source), "-o", str(output), *arguments])
+        result = cli("batch", path, "-i", source, "-o", output, *arguments)
         written = list(map(json.loads, output.read_bytes().splitlines())) if output.exists() else None
-        return stop.value.code, capsys.readouterr().err, written
+        return result.status, result.err, written
 
     return run
 

@@ -18,10 +18,10 @@ import pytest
 
 import pyllm
 from pyllm.errors import ModelFileError
+from tests.cluster.starting import until_ray_starts
 from tests.support.models import write_gguf
 
 RUNNING = r"^\S*running\S* (\S+)$"
-REPEATS = int(os.environ.get("PYLLM_TEST_REPEATS", "1"))
 
 
 def write_lines(path, rows):
@@ -137,7 +137,7 @@ def test_a_model_that_cannot_load_is_tried_once(cluster, on_ray, tmp_path):
     assert not (tmp_path / "out.jsonl").exists()
 
 
-@pytest.mark.parametrize("moment", ["loading", "running"][:REPEATS])
+@pytest.mark.parametrize("moment", ["loading", "running"])
 def test_a_worker_that_always_dies_ends_the_job(cluster, on_ray, path, tmp_path, moment):
     source = write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}])
 
@@ -148,8 +148,10 @@ def test_a_worker_that_always_dies_ends_the_job(cluster, on_ray, path, tmp_path,
         setattr(*((pyllm, "load") if moment == "loading" else (pyllm.Model, "agenerate")), die)
 
     def run():
+        # With both numbers, it waits for the CPUs that an earlier test's workers may still have.
+        workers = cluster.Workers(path, count=1, cpus=1, retries=1, setup=doom)
         with pytest.raises(cluster.WorkerError, match="a worker died, with retries=1"):
-            cluster.generate_file(source, tmp_path / "out.jsonl", cluster.Workers(path, retries=1, setup=doom))
+            cluster.generate_file(source, tmp_path / "out.jsonl", workers)
 
     on_ray(run)
 
@@ -263,14 +265,19 @@ def test_the_command_starts_and_ends_a_ray_of_its_own(cluster, path, model, tmp_
     write_lines(tmp_path / "in.jsonl", [{"prompt": "Once"}])
     command = [sys.executable, "-m", "pyllm", "batch", path, "-i", "in.jsonl", "-o", "out.jsonl", "-n9", "--temp=0"]
     environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath), "RAY_ADDRESS": ""}
-    with psutil.Popen([*command, "--cpus=1"], cwd=tmp_path, env=environment, stderr=subprocess.PIPE) as process:
+
+    def run():
         offspring = set()
-        while process.poll() is None:
-            offspring.update(process.children(recursive=True))
-            time.sleep(0.3)
-        assert process.stderr.read() == b"wrote 1 row to 'out.jsonl'\n"
+        with psutil.Popen([*command, "--cpus=1"], cwd=tmp_path, env=environment, stderr=subprocess.PIPE) as process:
+            while process.poll() is None:
+                offspring.update(process.children(recursive=True))
+                time.sleep(0.3)
+            return offspring, process.stderr.read().decode()
+
+    offspring, printed = until_ray_starts(run)
+    assert printed == "wrote 1 row to 'out.jsonl'\n"
     [row] = read_lines(tmp_path / "out.jsonl")
     assert row["generated_tokens"] == model.generate("Once", max_tokens=9, temperature=0).tokens
     assert len(offspring) > 3
-    _, left = psutil.wait_procs(offspring, timeout=20)
+    _, left = psutil.wait_procs(offspring, timeout=60)
     assert not [each for each in left if each.status() != psutil.STATUS_ZOMBIE]

@@ -1,4 +1,3 @@
-import itertools
 import sys
 
 import gguf
@@ -12,26 +11,13 @@ from tests.support.models import write_file, write_gguf
 
 @pytest.fixture(scope="session")
 def path(tmp_path_factory):
+    """As text, and with a context longer than the one that `Llama` takes by default."""
     return str(write_gguf(tmp_path_factory.mktemp("compat") / "model.gguf", context_length=4096))
 
 
 @pytest.fixture
 def llama(path):
     return Llama(path, n_threads=1)
-
-
-@pytest.fixture
-def model(path):
-    """The same model, through pyllm's own interface."""
-    with pyllm.load(path, threads=1) as model:
-        yield model
-
-
-@pytest.fixture
-def write(tmp_path):
-    """`write_gguf`, with a new path each time."""
-    numbers = itertools.count()
-    return lambda *arguments, **options: write_gguf(tmp_path / f"{next(numbers)}.gguf", *arguments, **options)
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """`convert`: its types, parts and guards, and published models in llama.cpp."""
 
-import re
-import subprocess
 import sys
 import tracemalloc
 
@@ -11,8 +9,9 @@ import pytest
 
 import pyllm
 from pyllm.errors import ArgumentError, CancelledError, ModelFileError, ModelWarning, UnsupportedError
-from tests.conversion.folders import PROMPT, llama_embedding, llama_outputs, outputs, run, write_folder
+from tests.conversion.engines import PROMPT, llama_embedding, llama_outputs, llama_perplexity, outputs, run
 from tests.support.checkpoints import ROTARY, edit_folder, save_random
+from tests.support.folders import write_folder
 from tests.support.forward import relative_error
 
 
@@ -140,10 +139,7 @@ def test_smollm2_has_its_perplexity_in_llama_cpp(hub_model, llama_tool, test_dat
     folder, text = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"), test_data / "text/eval.txt"
     pyllm.convert(folder, output, "f16")
     assert fields_of(output)["tokenizer.ggml.pre"] == "smollm"
-    command = [llama_tool("llama-perplexity"), "-m", output, "-f", text, "-c", 512, "-b", 512, "-t", 2]
-    command += ["--chunks", 1, "--no-warmup", "--no-escape"]
-    report = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
-    theirs = float(re.search(r"Final estimate: PPL = ([\d.]+)", report)[1])
+    theirs, _ = llama_perplexity(llama_tool, output, text, 1)
     ours = pyllm.perplexity(folder, text, n_ctx=512, chunks=1).perplexity
     print(f"{ours:.3f} against {theirs:.3f}")
     assert ours == pytest.approx(theirs, rel=0.01)

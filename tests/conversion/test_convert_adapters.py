@@ -10,10 +10,11 @@ from safetensors.numpy import save_file
 
 import pyllm
 from pyllm.errors import ArgumentError, ModelFileError, UnsupportedError
-from tests.conversion.folders import PROMPT, llama_outputs, outputs, write_folder, write_letters
-from tests.engine.test_peft import CASES, SIZES, adapt
+from tests.conversion.engines import PROMPT, llama_outputs, outputs
 from tests.support.checkpoints import copy_folder
+from tests.support.folders import write_folder, write_letters
 from tests.support.forward import relative_error
+from tests.support.peft_folders import adapt_case
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:target_parameters=")
 
@@ -22,12 +23,7 @@ def adapted(transformers, folder, case):
     """Saves a base model and its adapter, and returns the logits of both together."""
     import torch
 
-    torch.manual_seed(0)
-    model_type, sizes, settings = CASES[case]
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | sizes)
-    model = adapt(
-        pytest.importorskip("peft"), transformers.AutoModelForCausalLM.from_config(config), folder, **settings
-    )
+    model = adapt_case(transformers, folder, case)
     ids = pyllm.Tokenizer.load(write_letters(folder / "base")).encode(PROMPT)
     return model(torch.tensor([ids])).logits[0].numpy()
 

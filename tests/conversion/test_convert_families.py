@@ -10,9 +10,9 @@ import safetensors.numpy
 
 import pyllm
 from pyllm.errors import UnsupportedError
-from tests.conversion import folders
-from tests.conversion.folders import NAMES, PROMPT, llama_embedding, llama_outputs, outputs, run, write_folder
-from tests.support.checkpoints import ROTARY, edit_folder, fixture_error, save_random
+from tests.conversion.engines import PROMPT, llama_embedding, llama_outputs, outputs, run
+from tests.support.checkpoints import ROTARY, SIZES, edit_folder, fixture_error, save_random
+from tests.support.folders import NAMES, write_folder, write_letters
 from tests.support.forward import relative_error
 from tests.support.variants import edit_config
 
@@ -52,7 +52,7 @@ def test_llama_cpp_computes_the_same(converted, llama_tool, name):
 
 def test_llama_cpp_decodes_t5_alike(test_data, tmp_path, llama_tool):
     folder = write_folder("t5", test_data, tmp_path / "model")
-    folders.write_letters(folder, json.loads((folder / "config.json").read_text())["vocab_size"])
+    write_letters(folder, json.loads((folder / "config.json").read_text())["vocab_size"])
     (path,) = pyllm.convert(folder, tmp_path / "model.gguf").paths
     model = pyllm.load(path, threads=1)
     ours = model.tokenizer.decode(model.generate(PROMPT, temperature=0, max_tokens=8).tokens, show_special=True)
@@ -178,7 +178,7 @@ def test_a_setting_that_gguf_cannot_hold_is_named(test_data, tmp_path, name, set
     ],
 )
 def test_tensors_that_llama_cpp_would_refuse_are_traced_to_their_setting(transformers, tmp_path, model_type, settings):
-    save_random(transformers, tmp_path, model_type, **(folders.SIZES if model_type == "mamba" else ROTARY) | settings)
+    save_random(transformers, tmp_path, model_type, **(SIZES if model_type == "mamba" else ROTARY) | settings)
     with pytest.raises(UnsupportedError, match=f"GGUF cannot hold .*'{next(iter(settings))}'"):
         pyllm.convert(tmp_path, tmp_path / "model.gguf")
 
@@ -211,7 +211,7 @@ def test_a_classifier_converts_where_gguf_has_a_place_for_it(transformers, llama
         transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / model_type)
     with pytest.raises(UnsupportedError, match=r"'architectures'.*cls\.output"):
         pyllm.convert(tmp_path / "llama", tmp_path / "model.gguf")
-    (path,) = pyllm.convert(folders.write_letters(tmp_path / "qwen3"), tmp_path / "model.gguf").paths
+    (path,) = pyllm.convert(write_letters(tmp_path / "qwen3"), tmp_path / "model.gguf").paths
     ours, expected = (pyllm.load(each).rerank("the fox", ["a dog", "brown"]) for each in (path, tmp_path / "qwen3"))
     np.testing.assert_array_equal(ours, expected)
     assert llama_embedding(llama_tool, path)[:2].sum() == pytest.approx(1)
@@ -231,7 +231,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts(transformers, llama_tool, tmp_path):
             tensors[f"{name}_scales"] = random.integers(120, 123, size=(experts, rows, inputs // 32), dtype=np.uint8)
         return tensors
 
-    edit_folder(folders.write_letters(tmp_path), {"quantization_config": {"quant_method": "mxfp4"}}, packed)
+    edit_folder(write_letters(tmp_path), {"quantization_config": {"quant_method": "mxfp4"}}, packed)
     written = pyllm.convert(tmp_path, tmp_path / "model.gguf")
     assert {each.type for each in written.tensors if each.name.endswith("_exps.weight")} == {"MXFP4"}
     np.testing.assert_array_equal(outputs(written.paths[0]), outputs(tmp_path))

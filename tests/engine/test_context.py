@@ -12,10 +12,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pyllm
 from pyllm.errors import ArgumentError, ContextFullError, ModelWarning, StateError
 from tests.support.forward import random_ids
+from tests.support.models import PAGE_BYTES
 from tests.support.vocabulary import VOCAB_SIZE
 
 IDS = random_ids(200)
-PAGE_BYTES = 64 * 2 * 2 * (16 + 16) * 2  # Tokens, layers, KV heads, key and value, F16.
 
 
 @pytest.fixture

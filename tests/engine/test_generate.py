@@ -186,10 +186,6 @@ def test_the_public_names(path):
     assert model.trace(ids, names="blk.*.attn_out")["blk.1.attn_out"].shape == (len(ids), 64)
 
 
-def test_load_takes_its_first_options_by_position(path):
-    assert pyllm.load(path, None, "auto", 1, 48, True).n_ctx == 48
-
-
 def test_stream_is_a_flag_and_no_tools_is_no_request(model):
     with pytest.raises(ArgumentError, match="stream"):
         model.generate("Once", stream="no")

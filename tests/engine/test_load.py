@@ -243,3 +243,7 @@ def test_an_unknown_instruction_set_is_refused(path, monkeypatch):
     monkeypatch.setenv("PYLLM_ISA", "mmx")
     with pytest.raises(pyllm.Error, match="mmx"):
         pyllm.load(path)
+
+
+def test_load_takes_its_first_options_by_position(path):
+    assert pyllm.load(path, None, "auto", 1, 48, True).n_ctx == 48

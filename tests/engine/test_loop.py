@@ -19,12 +19,14 @@ from pyllm.engine.runner import Runner
 from pyllm.errors import CancelledError, ContextFullError, SamplingError, StateError
 from pyllm.text.replies import ReplyReader
 from tests.support.forward import random_ids
+from tests.support.interrupts import interrupt
 from tests.support.memories import load_fixture
+from tests.support.models import PAGE_BYTES
+from tests.support.streams import joined
 from tests.support.workloads import bytes_for
 
 OPTIONS = {"max_tokens": 40, "seed": 3, "ignore_eos": True}
 PROMPTS = [random_ids(1 + 13 * index % 90, seed=index) for index in range(40)]
-PAGE_BYTES = 16384  # For 64 tokens.
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +36,6 @@ def alone(path):
 
 def tokens_of(results):
     return [result.tokens for result in results]
-
-
-def joined(chunks):
-    return [token for chunk in chunks for token in chunk.tokens]
 
 
 def test_a_list_runs_together(path, alone, steps):
@@ -189,19 +187,6 @@ def test_the_next_turn_reuses_the_last(path, model, steps):
     assert second.tokens == again.tokens == cold.tokens
 
 
-def interrupt(monkeypatch, owner, name, call):
-    """Makes one call of a method, counting from 0, end in Ctrl-C."""
-    original, calls = getattr(owner, name), itertools.count()
-
-    def method(*arguments):
-        result = original(*arguments)
-        if next(calls) == call:
-            raise KeyboardInterrupt
-        return result
-
-    monkeypatch.setattr(owner, name, method)
-
-
 def test_ctrl_c_in_a_prompt_keeps_its_prefix_and_spares_other_streams(path, alone, monkeypatch):
     model = pyllm.load(path, threads=1, batch_size=16)
     other = model.generate(PROMPTS[0], stream=True, **OPTIONS)
@@ -258,7 +243,8 @@ def test_a_flood_of_short_prompts_does_not_starve_a_longer_one(path, steps):
     assert len(steps) <= 4
 
 
-def test_a_preempted_request_that_is_cancelled_holds_nobody_up(path, steps):
+def test_a_preempted_request_that_is_cancelled_holds_nobody_up(path, steps, monkeypatch):
+    monkeypatch.setattr(Pace, "prompt_room", 512)  # A slow machine would read the prompt in pieces, which fit at first.
     model = pyllm.load(path, threads=1, n_ctx=256, cache_bytes=6 * PAGE_BYTES)
     running = model.generate(random_ids(140), max_tokens=100, ignore_eos=True, stream=True)
     next(running)

@@ -5,59 +5,15 @@ import re
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import pyllm
 from pyllm.errors import ModelFileError, ModelWarning, UnsupportedError
-from pyllm.formats.safetensors import read_safetensors
 from tests.support.adapters import matrices, merged, random_factors
 from tests.support.forward import expected_logits, random_ids, relative_error
+from tests.support.peft_folders import CASES, SIZES, adapt, adapt_case
 
 IDS = random_ids(16, 96)
-SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-SIZES |= {"num_key_value_heads": 2, "initializer_range": 0.1, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
-LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 2}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "head_dim": 32}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-FUSED = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-PATTERNS = {"rank_pattern": {"k_proj": 2, r"layers\.1\..*up_proj": 7}, "alpha_pattern": {"mlp.down_proj": 20}}
-ENDS = {"target_modules": ["embed_tokens", "lm_head"]}
-
-CASES = {
-    "patterns": ("llama", {}, PATTERNS),
-    "rslora": ("llama", {}, {"use_rslora": True, "bias": "all", **PATTERNS}),
-    "embedding and output": ("llama", {}, ENDS),
-    "tied embedding": ("llama", {"tie_word_embeddings": True}, {"target_modules": ["embed_tokens"]}),
-    "tied output": ("llama", {"tie_word_embeddings": True}, {"target_modules": ["lm_head"]}),
-    "kept tied": ("llama", {"tie_word_embeddings": True}, ENDS | {"ensure_weight_tying": True}),
-    "scaled embedding": ("gemma2", {"head_dim": 16}, {"target_modules": ["embed_tokens", "q_proj"]}),
-    "fused experts": ("mixtral", EXPERTS, FUSED | {"alpha_pattern": {"down_proj": 3}}),
-    "experts and router": ("mixtral", EXPERTS, {"target_modules": ["w1", "w2", "w3", "gate"]}),
-    "transposed experts": ("gpt_oss", EXPERTS | {"head_dim": 16, "intermediate_size": 64}, FUSED),
-    "transposed matrices": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "c_fc", "lm_head", "wpe"]}),
-    "merged matrices": ("phi3", {}, {}),
-    "rows by head": ("bloom", {}, {}),
-    "latent attention": ("deepseek_v3", LATENT, {}),
-    "reordered columns": ("qwen3_5_text", HYBRID, {}),
-}
-
-
-@pytest.fixture(scope="session")
-def peft(transformers):
-    return pytest.importorskip("peft")
-
-
-def adapt(peft, base, folder, **settings):
-    """Save a model and a random adapter of it, and return the adapted model."""
-    base.save_pretrained(folder / "base")
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    adapted = peft.get_peft_model(base, config).eval().requires_grad_(False)
-    for name, parameter in adapted.named_parameters():
-        if "lora_" in name:
-            parameter.normal_(0, 0.1)
-    adapted.save_pretrained(folder / "adapter")
-    return adapted
 
 
 def logits(model, lora):
@@ -66,26 +22,23 @@ def logits(model, lora):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore:target_parameters=")
 @pytest.mark.parametrize("case", CASES)
-def test_adapters_match_peft(transformers, peft, tmp_path, case):
+def test_adapters_match_peft(transformers, tmp_path, case):
     import torch
 
-    torch.manual_seed(0)
-    model_type, sizes, settings = CASES[case]
-    config = transformers.AutoConfig.for_model(model_type, **SIZES | sizes)
-    theirs = adapt(peft, transformers.AutoModelForCausalLM.from_config(config), tmp_path, **settings)
+    theirs = adapt_case(transformers, tmp_path, case)
     expected = theirs(torch.tensor([IDS])).logits[0].numpy()
     model = pyllm.load(tmp_path / "base", threads=1)
     assert relative_error(logits(model, model.load_lora(tmp_path / "adapter")), expected) < 2e-5
     assert relative_error(logits(model, None), expected) > 0.01
 
 
-def test_an_encoder_and_its_decoder_match_peft(transformers, peft, tmp_path):
+def test_an_encoder_and_its_decoder_match_peft(transformers, tmp_path):
     import torch
 
     torch.manual_seed(0)
     config = transformers.T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4)
     config.decoder_start_token_id = 0
-    theirs = adapt(peft, transformers.T5ForConditionalGeneration(config), tmp_path)
+    theirs = adapt(transformers.T5ForConditionalGeneration(config), tmp_path)
     model = pyllm.load(tmp_path / "base", threads=1, kv_type="f32")
     adapter, options = model.load_lora(tmp_path / "adapter", 1), {"temperature": 2, "seed": 1, "max_tokens": 12}
     with model.context(lora=adapter) as context:
@@ -95,18 +48,18 @@ def test_an_encoder_and_its_decoder_match_peft(transformers, peft, tmp_path):
     assert relative_error(ours, expected) < 2e-5
 
     # The strong adapter changes the encoder alone, so generation shows whether that got it.
-    tensors = read_tensors(tmp_path / "adapter/adapter_model.safetensors")
+    tensors = load_file(tmp_path / "adapter/adapter_model.safetensors")
     encoder_only = {name: values for name, values in tensors.items() if ".encoder." in name}
     strong = model.load_lora(write_folder(tmp_path / "encoder", encoder_only), 30)
     results = [model.generate(IDS, lora=lora, ignore_eos=True, **options).tokens for lora in (None, strong, None)]
     assert results[0] == results[2] != results[1]
 
 
-def test_embeddings_match_peft(transformers, peft, tmp_path):
+def test_embeddings_match_peft(transformers, tmp_path):
     import torch
 
     torch.manual_seed(0)
-    theirs = adapt(peft, transformers.BertModel(transformers.BertConfig(**SIZES)), tmp_path)
+    theirs = adapt(transformers.BertModel(transformers.BertConfig(**SIZES)), tmp_path)
     expected = theirs(torch.tensor([IDS])).last_hidden_state[0].mean(0).numpy()
     model = pyllm.load(tmp_path / "base", threads=1)
     with pytest.warns(ModelWarning, match="not run: 'pooler.dense'"):
@@ -115,24 +68,11 @@ def test_embeddings_match_peft(transformers, peft, tmp_path):
     assert relative_error(model.embed(IDS, False), expected) > 0.01
 
 
-def read_tensors(path):
-    return {name: tensor.to_float32().copy() for name, tensor in read_safetensors([path]).items()}
-
-
-def write_safetensors(path, tensors):
-    """Tensors that are None are left out."""
-    header, data = {}, b""
-    for name, values in tensors.items():
-        if values is not None:
-            start, data = len(data), data + values.astype("<f4").tobytes()
-            header[name] = {"dtype": "F32", "shape": values.shape, "data_offsets": [start, len(data)]}
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
-
-
 def write_folder(folder, tensors, **config):
+    """Tensors that are None are left out."""
     folder.mkdir()
-    write_safetensors(folder / "adapter_model.safetensors", tensors)
+    kept = {name: np.array(values, np.float32, order="C") for name, values in tensors.items() if values is not None}
+    save_file(kept, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 6} | config))
     return folder
 
@@ -146,13 +86,13 @@ def test_a_gguf_base_equals_its_folder_with_merged_weights(test_data, tmp_path, 
     original, folder = test_data / f"fixtures/{name}.hf", tmp_path / "merged"
     folder.mkdir()
     (folder / "config.json").write_text((original / "config.json").read_text())
-    weights = read_tensors(original / "model.safetensors")
+    weights = load_file(original / "model.safetensors")
     shapes = {key: values.shape for key, values in weights.items() if values.ndim == 2 and "proj" in key}
     tensors = {}
     for key, (left, right) in random_factors(shapes, rank=4).items():
         weights[key] += 1.5 * left @ right
         tensors |= pair(key.removesuffix(".weight"), left, right, root="")
-    write_safetensors(folder / "model.safetensors", weights)
+    save_file(weights, folder / "model.safetensors")
     expected, model = logits(pyllm.load(folder, threads=1), None), pyllm.load(test_data / f"fixtures/{name}.gguf")
     assert relative_error(logits(model, model.load_lora(write_folder(tmp_path / "adapter", tensors))), expected) < 2e-5
     assert relative_error(logits(model, None), expected) > 0.01

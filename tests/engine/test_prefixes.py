@@ -8,12 +8,12 @@ from pyllm.engine.generator import Shape
 from pyllm.engine.runner import Runner
 from pyllm.errors import ArgumentError, SamplingError
 from tests.support.forward import random_ids
+from tests.support.interrupts import cancelling
 from tests.support.memories import VOCABULARY, each_kind, load_fixture
-from tests.support.workloads import cancelling
+from tests.support.models import PAGE_BYTES
 
 A, B, C = (random_ids(length, VOCABULARY, seed) for seed, length in enumerate([150, 40, 35]))
 OPTIONS = {"max_tokens": 6, "seed": 1, "ignore_eos": True, "logprobs": 2}
-PAGE_BYTES = 16384
 
 
 def scheduler_of(model):

@@ -171,3 +171,9 @@ def test_bad_candidates_are_refused_before_any_work(model, monkeypatch):
             model.score("a", candidates)
     with pytest.raises(ContextFullError, match="candidate 0 need 513"):
         model.score([1] * 500, [[1] * 13])
+
+
+def test_a_prompt_that_is_only_scored_may_fill_the_context(model):
+    assert len(model.generate([1] * model.n_ctx, max_tokens=0, prompt_logprobs=0).prompt_logprobs) == model.n_ctx
+    with pytest.raises(ContextFullError):
+        model.generate([1] * model.n_ctx, max_tokens=1)

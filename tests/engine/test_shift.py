@@ -9,7 +9,9 @@ import pytest
 import pyllm
 from pyllm.errors import ArgumentError, ContextFullError, UnsupportedError
 from tests.support.forward import random_ids, relative_error
-from tests.support.memories import VOCABULARY, assert_same_logits, cached_vectors, each_kind, load_fixture
+from tests.support.memories import VOCABULARY, assert_same_logits, each_kind, load_fixture
+from tests.support.models import PAGE_BYTES
+from tests.support.states import cached_vectors
 
 IDS = random_ids(200, VOCABULARY)
 YARN = {"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 64}
@@ -174,7 +176,7 @@ def test_a_shifted_request_survives_preemption_and_leaves_nothing_behind(path):
     options = {"max_tokens": 300, "shift": True, "shift_keep": 3, "seed": 1, "ignore_eos": True}
     prompts = [IDS[:20], IDS[20:90], IDS[90:95]]
     alone = [pyllm.load(path, threads=1, n_ctx=100).generate(prompt, **options).tokens for prompt in prompts]
-    model = pyllm.load(path, threads=1, n_ctx=100, cache_bytes=4 * 16384)
+    model = pyllm.load(path, threads=1, n_ctx=100, cache_bytes=4 * PAGE_BYTES)
     assert [each.tokens for each in model.generate(prompts, **options)] == alone
     model = pyllm.load(path, threads=1, n_ctx=100)
     model.generate(prompts[0], **options)

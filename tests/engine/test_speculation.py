@@ -12,9 +12,9 @@ from pyllm.engine.pace import Pace
 from pyllm.errors import ArgumentError, StateError, UnsupportedError
 from pyllm.samplers import Dist, TopK
 from tests.support.forward import random_ids
+from tests.support.interrupts import cancelling
 from tests.support.memories import VOCABULARY, each_kind, load_fixture
 from tests.support.vocabulary import bpe_metadata
-from tests.support.workloads import cancelling
 
 PROMPT = random_ids(20, VOCABULARY) * 2
 GREEDY = {"temperature": 0, "max_tokens": 60, "ignore_eos": True}

@@ -14,7 +14,9 @@ import pyllm
 from pyllm.errors import ArgumentError, ContextFullError, StateError, StateFileError, UnsupportedError
 from tests.support.adapters import factors_for, write_adapter
 from tests.support.forward import random_ids, relative_error
-from tests.support.memories import CAUSAL, VOCABULARY, assert_same_logits, load_fixture, pack_state, unpack_state
+from tests.support.memories import CAUSAL, VOCABULARY, assert_same_logits, load_fixture
+from tests.support.models import PAGE_BYTES
+from tests.support.states import pack_state, unpack_state
 
 IDS = random_ids(140, VOCABULARY)
 RELEASED = Path(__file__).with_name("states")
@@ -119,7 +121,7 @@ def test_what_belongs_elsewhere_is_refused(model, path, write, tmp_path):
     assert_refused(model, state, "other RoPE settings", rope_scale=2)
     assert_refused(model, state, r"\['F16', 'F16'\].*\['F16', 'Q8_0'\]", kv_type=("f16", "q8_0"))
     assert_refused(model, state, "130 tokens, which exceeds n_ctx=129", ContextFullError, n_ctx=129)
-    assert_refused(model, state, "cache_bytes", ContextFullError, cache_bytes=3 * 16384)
+    assert_refused(model, state, "cache_bytes", ContextFullError, cache_bytes=3 * PAGE_BYTES)
     model.context(rope_freq_base=500).restore(state)
 
     first, second = (write_adapter(tmp_path / f"{seed}.gguf", factors_for(path, seed)) for seed in (0, 1))

@@ -9,7 +9,7 @@ import pytest
 
 from pyllm import SamplerChain, Tokenizer
 from pyllm.engine import program
-from pyllm.errors import ArgumentError, ContextFullError, GrammarError
+from pyllm.errors import ArgumentError, GrammarError
 from pyllm.samplers import Dist, Grammar, Greedy, MirostatV2, Penalties
 from tests.support.vocabulary import CHATML, sentencepiece_metadata, write_vocabulary_gguf
 
@@ -109,14 +109,9 @@ def test_any_failure_of_a_validator_is_typed_and_keeps_the_output(model):
             return {}[name]
 
     text = model.generate("a", json_schema=City, seed=1).text
-    with pytest.raises(GrammarError, match=f"(?s)KeyError.*{re.escape(text)}"):
+    with pytest.raises(GrammarError, match="KeyError") as caught:
         model.generate("a", json_schema=Known, seed=1)
-
-
-def test_a_prompt_that_is_only_scored_may_fill_the_context(model):
-    assert len(model.generate([1] * model.n_ctx, max_tokens=0, prompt_logprobs=0).prompt_logprobs) == model.n_ctx
-    with pytest.raises(ContextFullError):
-        model.generate([1] * model.n_ctx, max_tokens=1)
+    assert caught.value.args[0].endswith(text)
 
 
 def test_a_grammar_that_joins_a_text_drops_no_space(tmp_path):

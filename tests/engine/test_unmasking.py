@@ -11,7 +11,9 @@ from pyllm.errors import ArgumentError, CancelledError, ContextFullError, ModelF
 from pyllm.text.replies import ReplyReader
 from tests.support.adapters import write_adapter
 from tests.support.forward import random_ids
+from tests.support.interrupts import interrupt
 from tests.support.models import write_gguf
+from tests.support.streams import joined
 from tests.support.vocabulary import END_OF_TEXT, TOKENS
 
 MASK_KEY, MASK = "tokenizer.ggml.mask_token_id", END_OF_TEXT
@@ -58,22 +60,6 @@ def unmasked(model, prompt, count, block, steps=None, threshold=1.0, shift=0, ma
 def by_default(model, prompt, count, **options):
     usual = {"block": 8, "threshold": 0.95} if model.architecture == "llada2" else {"block": 32}
     return unmasked(model, prompt, count, **usual | options)
-
-
-def joined(chunks):
-    return [token for chunk in chunks for token in chunk.tokens]
-
-
-def interrupt(monkeypatch, owner, name):
-    """Ctrl-C comes just after the next call."""
-    original = getattr(owner, name)
-
-    def interrupted(*arguments):
-        monkeypatch.undo()
-        original(*arguments)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(owner, name, interrupted)
 
 
 @pytest.mark.parametrize(

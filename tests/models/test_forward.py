@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-import pyllm
 from tests.support.forward import expected_logits, random_ids, relative_error
 from tests.support.models import write_gguf
+from tests.support.variants import all_logits
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 
@@ -48,11 +48,6 @@ CASES = {
     "shared expert": {"architecture": "granitemoe", "shared_hidden": 48},
     "merged experts": {"architecture": "granitemoe", "merged_experts": True},
 }
-
-
-def all_logits(source, ids, kv_type="f32"):
-    with pyllm.load(source, threads=1) as model:
-        return model.context(kv_type=kv_type).decode(ids, logits="all")
 
 
 @pytest.mark.parametrize("case", CASES)

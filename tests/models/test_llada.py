@@ -1,24 +1,22 @@
 """LLaDA, LLaDA-MoE and LLaDA2-MoE against llama.cpp's outputs and NumPy."""
 
+import functools
 import json
 import shutil
 
 import gguf
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import pyllm
 from pyllm.errors import ModelFileError, StateError, UnsupportedError
 from tests.support.forward import expected_logits, random_ids, relative_error
+from tests.support.layouts.llada import write_folder
 from tests.support.models import write_file, write_gguf
+from tests.support.variants import all_logits
 
 IDS = random_ids(150, 160)
-
-
-def logits_of(source, ids, **options):
-    with pyllm.load(source, kv_type="f32", **options) as model:
-        return model.context().decode(ids, logits="all")
 
 
 def llada2_logits(folder, ids, block):
@@ -87,43 +85,15 @@ def llada2_folder(test_data, tmp_path):
     return make
 
 
-def llada_moe_maker(test_data, tmp_path):
-    """A function from settings to a folder that holds the fixture's weights under their published names."""
-    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(test_data / "fixtures/llada-moe.gguf").tensors}
-    names = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-    block = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm", "mlp.gate": "ffn_gate_inp"}
-    block |= {f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"} | {"self_attn.o_proj": "attn_output"}
-    block |= {f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"}
-    names |= {f"model.layers.{layer}.{old}": f"blk.{layer}.{new}" for layer in range(2) for old, new in block.items()}
-    tensors = {f"{old}.weight": stored[f"{new}.weight"] for old, new in names.items()}
-    tensors |= {
-        f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight": matrix
-        for layer in range(2)
-        for part in ("gate", "up", "down")
-        for expert, matrix in enumerate(stored[f"blk.{layer}.ffn_{part}_exps.weight"])
-    }
-    save_file(tensors, tmp_path / "model.safetensors")
-    config = {"model_type": "llada", "architectures": ["LLaDAMoEModel"], "vocab_size": 160, "hidden_size": 64}
-    config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 500}
-    config |= {"num_experts": 8, "num_experts_per_tok": 2, "expert_intermediate_size": 24, "rms_norm_eps": 0.02}
-    config |= {"dense_intermediate_size": 96, "qk_layernorm": True, "clip_qkv": None, "norm_topk_prob": None}
-
-    def make(**settings):
-        (tmp_path / "config.json").write_text(json.dumps(config | settings))
-        return tmp_path
-
-    return make
-
-
 @pytest.fixture
 def llada_moe_folder(test_data, tmp_path):
-    return llada_moe_maker(test_data, tmp_path)
+    return functools.partial(write_folder, test_data, tmp_path)
 
 
 def test_llada_moe_matches_llama_cpp(test_data, llada_moe_folder, each_backend):
     expected = np.load(test_data / "fixtures/llada-moe.npz")
     for source in (test_data / "fixtures/llada-moe.gguf", llada_moe_folder()):
-        assert relative_error(logits_of(source, expected["tokens"], batch_size=16), expected["logits"]) < 2e-5
+        assert relative_error(all_logits(source, expected["tokens"], batch_size=16), expected["logits"]) < 2e-5
 
 
 def test_a_sequence_that_sees_everything_cannot_be_continued(test_data):
@@ -144,7 +114,7 @@ def test_other_kinds_of_llada_folder_are_refused(llada_moe_folder, settings):
 def test_dense_llada_is_llama_without_an_order(tmp_path):
     """With one layer, the last token sees the same in both. The first differs, since it sees ahead."""
     llama, llada = (write_gguf(tmp_path / f"{name}.gguf", name, layers=1) for name in ("llama", "llada"))
-    logits, causal = logits_of(llada, IDS), expected_logits(llama, IDS)
+    logits, causal = all_logits(llada, IDS), expected_logits(llama, IDS)
     assert relative_error(logits[-1], causal[-1]) < 2e-5
     assert relative_error(logits[0], causal[0]) > 0.05
 
@@ -158,7 +128,7 @@ def test_the_numpy_version_matches_llama_cpp_when_causal(test_data):
 @pytest.mark.parametrize(("settings", "block"), [({}, 32), ({"block_size": 4}, 4), ({"block_length": 24}, 24)])
 def test_llada2_is_block_causal(llada2_folder, settings, block, each_backend):
     folder = llada2_folder(**settings)
-    assert relative_error(logits_of(folder, IDS), llada2_logits(folder, IDS, block)) < 2e-5
+    assert relative_error(all_logits(folder, IDS), llada2_logits(folder, IDS, block)) < 2e-5
 
 
 def test_llada2_gives_the_same_bits_from_gguf(test_data, llada2_folder, tmp_path):
@@ -166,7 +136,7 @@ def test_llada2_gives_the_same_bits_from_gguf(test_data, llada2_folder, tmp_path
     keys = {key.replace("bailingmoe2", "llada2"): field.contents() for key, field in reader.fields.items()}
     keys = {key: value for key, value in keys.items() if key.startswith(("llada2", "tokenizer"))}
     path = write_file(tmp_path / "model.gguf", "llada2", keys, {tensor.name: tensor.data for tensor in reader.tensors})
-    np.testing.assert_array_equal(logits_of(path, IDS), logits_of(llada2_folder(), IDS))
+    np.testing.assert_array_equal(all_logits(path, IDS), all_logits(llada2_folder(), IDS))
 
 
 @pytest.mark.filterwarnings("ignore:rows that are not whole blocks")

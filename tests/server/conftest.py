@@ -4,7 +4,8 @@ import pyllm
 from tests.support.adapters import factors_for, write_adapter
 from tests.support.encoders import scoring_head, write_bert
 from tests.support.models import write_gguf
-from tests.support.servers import serving, write_scripted
+from tests.support.scripted import write_scripted
+from tests.support.servers import serving
 
 for _name in ("fastapi", "uvicorn", "prometheus_client", "openai", "anthropic"):
     pytest.importorskip(_name)

@@ -6,7 +6,7 @@ import anthropic
 import pytest
 from anthropic.types import ErrorResponse
 
-from tests.support.servers import ANSWER, THOUGHT
+from tests.support.scripted import ANSWER, THOUGHT
 
 ASK = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"name": "weather", "input_schema": {"type": "object", "properties": {"city": {"type": "string"}}}}]

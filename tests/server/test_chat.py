@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletionChunk
 
 from pyllm.samplers.recipe import SamplingOptions
-from tests.support.servers import ANSWER, THOUGHT
+from tests.support.scripted import ANSWER, THOUGHT
 from tests.support.vocabulary import IM_END
 
 ROUTE = "/v1/chat/completions"

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from tests.support.servers import serving, wait_for
+from tests.support.servers import serving
+from tests.support.waiting import wait_for
 
 ROUTE, BATCH = "/v1/completions", 1024
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True}
@@ -69,11 +70,18 @@ def refuses_connections(server):
 
 def test_sigterm_lets_running_and_waiting_requests_finish(folder):
     with serving(folder / "long.gguf", "-np", 1) as server:
-        connections = [server.begin(ROUTE, ENDLESS | {"max_tokens": 4000, "stream": each}) for each in (False, True)]
-        wait_for(lambda: load(server) == (1, 1))
+        # An endless request holds the others back until both are in the queue, however slow this process is.
+        with contextlib.closing(server.begin(ROUTE, ENDLESS)):
+            wait_for(lambda: load(server) == (1, 0))
+            first = server.begin(ROUTE, ENDLESS | {"max_tokens": 4000, "stream": True})
+            wait_for(lambda: load(server) == (1, 1))
+            second = server.begin(ROUTE, ENDLESS | {"max_tokens": 4000})
+            wait_for(lambda: load(server) == (1, 2))
+        running = first.getresponse()
+        assert any(line.startswith(b"data: ") for line in running)
         server.process.terminate()
         wait_for(lambda: refuses_connections(server))
-        whole, streamed = (connection.getresponse().read() for connection in connections)
+        streamed, whole = running.read(), second.getresponse().read()
         assert json.loads(whole)["usage"]["completion_tokens"] == 4000
         assert streamed.endswith(b"data: [DONE]\n\n")
         assert server.process.wait(60) == 0

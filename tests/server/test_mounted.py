@@ -9,21 +9,20 @@ import threading
 import pytest
 
 import pyllm
-from tests.support.servers import wait_for
+from pyllm.engine.runner import Runner
+from tests.support.waiting import wait_for
 
 ENDLESS = {"prompt": "a", "max_tokens": -1, "ignore_eos": True, "stream": True, "logprobs": 100}
 
 
 @pytest.fixture
-def mounted(folder, monkeypatch):
+def mounted(folder):
     """A model, and a function that begins a request to it."""
     import fastapi
     import uvicorn
 
-    from pyllm.server import Settings, create_app, exchange, wire
+    from pyllm.server import Settings, create_app
 
-    monkeypatch.setattr(exchange, "_PATIENCE_SECONDS", 0.5)
-    monkeypatch.setattr(wire, "_QUIET_SECONDS", 0.01)
     with contextlib.ExitStack() as stack:
         model, app = stack.enter_context(pyllm.load(folder / "long.gguf", threads=1)), fastapi.FastAPI()
         app.mount("/llm", create_app(model, Settings(api_keys=["key"])))
@@ -48,16 +47,24 @@ def test_routes_and_guards_go_by_the_path_within_it(mounted):
     assert json.load(begin("/v1/messages", {"a": 1}))["error"]["type"] == "authentication_error"
 
 
-def test_a_body_that_never_ends(mounted):
+def test_a_body_that_never_ends(mounted, monkeypatch):
+    monkeypatch.setattr("pyllm.server.exchange._PATIENCE_SECONDS", 0.5)
     assert mounted[1]("/tokenize", {"a": 1}, **{"x-api-key": "key", "Content-Length": "100"}).status == 408
 
 
-def test_a_quiet_stream_has_comments(mounted):
-    body = {"prompt": "xy" * 3000, "max_tokens": 1, "stream": True}
-    assert mounted[1]("/v1/completions", body, **{"x-api-key": "key"}).read().startswith(b":\n\n")
+def test_a_quiet_stream_has_comments(mounted, monkeypatch):
+    heard, sample = threading.Event(), Runner.sample
+    monkeypatch.setattr(Runner, "sample", lambda *arguments: heard.wait(60) and sample(*arguments))
+    monkeypatch.setattr("pyllm.server.wire._QUIET_SECONDS", 0.01)
+    response = mounted[1]("/v1/completions", {"prompt": "a", "max_tokens": 1, "stream": True}, **{"x-api-key": "key"})
+    start = response.read(3)
+    heard.set()
+    assert start == b":\n\n"
+    assert response.read().endswith(b"data: [DONE]\n\n")
 
 
-def test_a_client_that_stops_reading_loses_its_place(mounted):
+def test_a_client_that_stops_reading_loses_its_place(mounted, monkeypatch):
+    monkeypatch.setattr("pyllm.server.exchange._PATIENCE_SECONDS", 2)
     model, begin = mounted
     unread = begin("/v1/completions", ENDLESS, **{"x-api-key": "key"})
     wait_for(lambda: model._generator.activity().decoding.tokens)

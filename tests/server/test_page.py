@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 
-from tests.support.servers import ANSWER, THOUGHT, serving, wait_for
+from tests.support.scripted import ANSWER, THOUGHT
+from tests.support.servers import serving
+from tests.support.waiting import wait_for
 
 _FLAGS = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
 _FLAGS += " disable-sync disable-dev-shm-usage"

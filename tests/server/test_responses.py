@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
-from tests.support.servers import ANSWER, THOUGHT
+from tests.support.scripted import ANSWER, THOUGHT
 
 ROUTE = "/v1/responses"
 ASK = [{"role": "user", "content": "Hello"}]

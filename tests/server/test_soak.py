@@ -4,16 +4,18 @@ import contextlib
 import os
 import random
 import statistics
+import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from tests.support.servers import serving, wait_for
+from tests.support.servers import serving
+from tests.support.waiting import wait_for
 
 SECONDS = float(os.environ.get("PYLLM_TEST_SOAK_SECONDS", "6"))
 CLIENTS, RUDE = 64, 7
+SAMPLES, ANSWERS_BETWEEN = 60, 6  # On a slow machine, time alone would not get the server past its warming up.
 CHAT = "/v1/chat/completions"
 
 
@@ -81,27 +83,37 @@ def test_answers_stay_right_and_memory_flat(folder, model):
         for messages, limit in conversations(random.Random(0))
     ]
 
+    answered, ending = [], threading.Event()
+
     def client(number):
-        choose, counts = random.Random(number), Counter()
-        while time.monotonic() < end or not counts:
-            messages, limit, solo = choose.choice(cases)
-            if number < RUDE:
-                misbehave(server, choose, messages)
-            else:
-                assert ask(server, choose, messages, limit) == solo
-            counts["rude" if number < RUDE else "checked"] += 1
-        return counts
+        choose = random.Random(number)
+        try:
+            while not ending.is_set():
+                messages, limit, solo = choose.choice(cases)
+                if number < RUDE:
+                    misbehave(server, choose, messages)
+                else:
+                    assert ask(server, choose, messages, limit) == solo
+                    answered.append(number)
+        finally:
+            ending.set()
+
+    def resident_megabytes():
+        wanted = len(answered) + ANSWERS_BETWEEN
+        ending.wait(SECONDS / SAMPLES)
+        wait_for(lambda: len(answered) >= wanted or ending.is_set())
+        return psutil.Process(server.process.pid).memory_info().rss / 2**20
 
     with serving(folder / "tiny.gguf", "--cache-ram", 2, "--quiet") as server, ThreadPoolExecutor(CLIENTS) as pool:
-        end, process, sizes = time.monotonic() + SECONDS, psutil.Process(server.process.pid), []
         clients = pool.map(client, range(CLIENTS))
-        for _ in range(60):
-            time.sleep(SECONDS / 60)
-            sizes.append(process.memory_info().rss / 2**20)
-        counts = sum(clients, Counter())
+        try:
+            sizes = [resident_megabytes() for _ in range(SAMPLES)]
+        finally:
+            ending.set()
+        list(clients)  # It raises what any of them did.
         wait_for(lambda: server.metrics()["requests_running"] == 0)
         statuses = {name.split()[-1] for name in server.metrics() if name.startswith("requests_total")}
     early, late = statistics.median(sizes[15:30]), statistics.median(sizes[45:])
-    print(f"{dict(counts)}; {early:.1f} MiB in the second quarter, and {late:.1f} in the last")
+    print(f"{len(answered)} answers; {early:.1f} MiB in the second quarter, and {late:.1f} in the last")
     assert statuses <= {"200", "400", "499"}
     assert late < early + 8

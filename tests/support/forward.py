@@ -5,6 +5,8 @@ import math
 import gguf
 import numpy as np
 
+from tests.support.blocks import softmax
+
 
 def relative_error(logits, expected):
     """The largest difference, as a share of the expected values' range."""
@@ -40,7 +42,7 @@ def expected_logits(path, ids):
         else:
             gates, ups = weights[f"{block}.ffn_gate_exps.weight"], weights[f"{block}.ffn_up_exps.weight"]
         downs, result = weights[f"{block}.ffn_down_exps.weight"], np.zeros_like(x)
-        for token, shares in enumerate(_softmax(linear(f"{block}.ffn_gate_inp", x))):
+        for token, shares in enumerate(softmax(linear(f"{block}.ffn_gate_inp", x))):
             best = np.argsort(-shares)[: keys["expert_used_count"]]
             for expert in best:
                 inner = _silu(gates[expert] @ x[token]) * (ups[expert] @ x[token])
@@ -57,7 +59,7 @@ def expected_logits(path, ids):
         scores = np.einsum("qhd,khd->hqk", q, k) * (keys.get("attention.scale") or size**-0.5)
         age = np.arange(len(x))[:, None] - np.arange(len(x))
         scores[:, (age < 0) | (age >= _window(keys, layer))] = -np.inf
-        return linear(f"{block}.attn_output", np.einsum("hqk,khd->qhd", _softmax(scores), v).reshape(len(x), -1))
+        return linear(f"{block}.attn_output", np.einsum("hqk,khd->qhd", softmax(scores), v).reshape(len(x), -1))
 
     residual_scale = keys.get("residual_scale") or 1
     x = weights["token_embd.weight"][ids] * (keys.get("embedding_scale") or 1)
@@ -92,11 +94,6 @@ def _rope(x, keys, divisors):
     turns = magnitude * np.exp(1j * np.arange(len(x))[:, None, None] * frequencies)
     turned = (x[..., 0:size:2] + 1j * x[..., 1:size:2]) * turns
     return np.concatenate([np.ascontiguousarray(turned).view(float), x[..., size:]], axis=-1)
-
-
-def _softmax(x):
-    powers = np.exp(x - x.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
 
 
 def _silu(x):

@@ -5,6 +5,8 @@ import numpy as np
 
 from tests.support.vocabulary import VOCAB_SIZE, bpe_metadata
 
+PAGE_BYTES = 64 * 2 * 2 * (16 + 16) * 2  # Of the default model: tokens, layers, KV heads, key and value, F16.
+
 _GRANITE_SCALES = {"embedding_scale": 3.0, "residual_scale": 0.5, "attention.scale": 0.125, "logit_scale": 2.0}
 
 # The gguf package cannot encode K-quants, so their blocks are random bytes with these F16 scales: {offset: scale}.

@@ -71,8 +71,8 @@ class Contents:
         return folder
 
 
-def all_logits(source, ids, **options):
-    with pyllm.load(source, threads=1, kv_type="f32", **options) as model:
+def all_logits(source, ids, kv_type="f32", **options):
+    with pyllm.load(source, threads=1, kv_type=kv_type, **options) as model:
         return model.context().decode(ids, logits="all")
 
 

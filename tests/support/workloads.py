@@ -2,31 +2,15 @@
 
 import collections
 import contextlib
-import itertools
 import random
-from unittest import mock
 
 import pytest
 
-from pyllm.engine.program import Program
 from pyllm.errors import ContextFullError
+from tests.support.interrupts import cancelling
 from tests.support.memories import VOCABULARY, assert_same_logits
 
 _SEQUENCES = 5
-
-
-@contextlib.contextmanager
-def cancelling(batch):
-    """Ctrl-C strikes when so many batches have run."""
-    run, calls = Program.run, itertools.count()
-
-    def interrupted(*arguments):
-        if next(calls) == batch:
-            raise KeyboardInterrupt
-        return run(*arguments)
-
-    with mock.patch.object(Program, "run", interrupted):
-        yield
 
 
 def bytes_for(model, *counts):

@@ -1,22 +1,14 @@
-"""A tiny Hugging Face folder of every family, and llama.cpp's outputs for a converted one."""
+"""A tiny Hugging Face folder of every family."""
 
 import json
 import string
-import subprocess
-import tempfile
-from pathlib import Path
 
-import numpy as np
 import pytest
 
-import pyllm
-from pyllm.engine.network import Network
-from pyllm.engine.opening import open_checkpoint
-from tests.models import test_grok, test_llada, test_rwkv, test_smallthinker
 from tests.support.checkpoints import ROTARY, SIZES, copy_folder, edit_folder, save_random
+from tests.support.layouts import grok, llada, rwkv, smallthinker
 from tests.support.variants import Contents
 
-PROMPT = "the quick brown fox jumps over a lazy dog"
 FIXTURES = [
     *("bailingmoe2", "bert", "deepseek2-full", "deepseek2-lite", "deepseek2-v3", "gemma-embedding", "gemma2", "gemma3"),
     *("gemma4", "gemma4-moe", "gpt-oss", "granite", "granitemoe", "llama", "llama-mixtral", "mamba", "mamba-falcon"),
@@ -74,18 +66,18 @@ def write_folder(name, test_data, folder):
         model_type, settings = GENERATED[name]
         save_random(pytest.importorskip("transformers"), folder, model_type, **settings)
     elif name.startswith("grok"):
-        test_grok.write_folder(test_data, folder, "git" if name == "grok2" else "grok-1")
+        grok.write_folder(test_data, folder, "git" if name == "grok2" else "grok-1")
         if name == "grok2":
-            test_grok.split_among_devices(folder)
+            grok.split_among_devices(folder)
     elif name.startswith("smallthinker"):
         slides = [0, 1, 1, 1, 0] if name == "smallthinker" else [0] * 5
         settings = {"sliding_window_layout": slides, "rope_layout": slides if any(slides) else [1] * 5}
         contents = Contents.read(fixtures / "smallthinker-swa.gguf")
-        test_smallthinker.write_folder(contents, folder, sliding_window_size=4096, **settings)
+        smallthinker.write_folder(contents, folder, sliding_window_size=4096, **settings)
     elif name.startswith("rwkv"):
-        test_rwkv.write_folder(test_data, name, folder)
+        rwkv.write_folder(test_data, name, folder)
     elif name == "llada-moe":
-        test_llada.llada_moe_maker(test_data, folder)(mask_token_id=159, max_position_embeddings=256)
+        llada.write_folder(test_data, folder, mask_token_id=159, max_position_embeddings=256)
     elif name == "t5encoder":
         copy_folder(fixtures / "t5.hf", folder)
         edit_folder(folder, {}, lambda tensors: {key: data for key, data in tensors.items() if "decoder" not in key})
@@ -105,36 +97,3 @@ def write_letters(folder, size=0):
     config = {"tokenizer_class": "GPT2Tokenizer", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
-
-
-def outputs(source, lora=None):
-    """The logits of the prompt or, from a model that has none, its embedding."""
-    network = Network(open_checkpoint(source))
-    with pyllm.load(source, threads=1, kv_type="f32", n_ctx=min(network.config.context_length, 256)) as model:
-        ids = model.tokenizer.encode(PROMPT)
-        if not network.has_logits:
-            return model.embed([ids], normalize=False, pooling="mean")
-        context = model.context(lora=lora and model.load_lora(lora))
-        if isinstance(network.architecture, pyllm.nn.EncoderDecoder):
-            context.encode(ids)
-        return context.decode(ids, logits="all")
-
-
-def run(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", timeout=300)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout
-
-
-def llama_outputs(llama_tool, path, *options, prompt=PROMPT):
-    """The logits of the prompt's last token."""
-    exact = ["-c", 256, "-t", 1, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--no-warmup"]
-    with tempfile.TemporaryDirectory() as folder:
-        saving = ["--save-logits", "--logits-output-dir", folder]
-        run(llama_tool("llama-debug"), "-m", path, "-p", prompt, *saving, *exact, *options)
-        (saved,) = (each for each in Path(folder).glob("*.bin") if "tokens" not in each.name)
-        return np.fromfile(saved, np.float32)
-
-
-def llama_embedding(llama_tool, path, *options, prompt=PROMPT):
-    return llama_outputs(llama_tool, path, "--embedding", "--embd-normalize", -1, *options, prompt=prompt)

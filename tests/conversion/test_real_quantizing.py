@@ -1,13 +1,11 @@
 """A real model's perplexity and importance matrix against llama.cpp's, on files that either has quantized."""
 
-import re
-import subprocess
-
 import gguf
 import numpy as np
 import pytest
 
 import pyllm
+from tests.conversion.engines import llama_perplexity, run
 from tests.support.models import write_file
 
 # Rounding activations moves each token's loss at random, so that fewer tokens would not average to within 1%.
@@ -27,12 +25,6 @@ def calibration(f16_file, test_data):
     return path
 
 
-def run(*command):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stderr
-    return done.stdout + done.stderr
-
-
 def steered_perplexity(path, text, vector):
     """That of the first chunk."""
     with pyllm.load(path) as model:
@@ -44,9 +36,7 @@ def steered_perplexity(path, text, vector):
 
 def assert_agrees(path, llama_tool, test_data):
     text = test_data / "text/eval.txt"
-    options = ["-c", LENGTH, "-b", LENGTH, "--chunks", CHUNKS, "-t", 2, "--no-warmup", "--no-escape"]
-    report = run(llama_tool("llama-perplexity"), "-m", path, "-f", text, *options)
-    expected = list(map(float, re.search(r"Final estimate: PPL = ([\d.]+) \+/- ([\d.]+)", report).groups()))
+    expected = llama_perplexity(llama_tool, path, text, CHUNKS)
     ours = pyllm.perplexity(path, text, chunks=CHUNKS)
     print(f"{path.stem}: {ours.perplexity:.3f} against {expected[0]:.3f}")
     assert [ours.perplexity, ours.perplexity_error] == pytest.approx(expected, rel=0.01)
@@ -112,8 +102,8 @@ def test_both_of_llama_cpps_imatrix_formats_hold_what_ours_does(f16_file, calibr
 def test_a_control_vector_means_what_it_does_in_llama_cpp(f16_file, llama_tool, test_data):
     direction, text_file = np.random.default_rng(0).normal(0, 1.5, 576).astype(np.float32), test_data / "text/eval.txt"
     vector = write_file(f16_file.with_stem("vector"), "controlvector", {}, {"direction.3": direction})
-    options = ["-c", LENGTH, "-b", LENGTH, "--chunks", 1, "-t", 2, "--no-warmup", "--no-escape"]
-    report = run(llama_tool("llama-perplexity"), "-m", f16_file, "-f", text_file, "--control-vector", vector, *options)
-    expected = pytest.approx(float(re.search(r"Final estimate: PPL = ([\d.]+)", report)[1]), rel=0.005)
+    expected = pytest.approx(
+        llama_perplexity(llama_tool, f16_file, text_file, 1, "--control-vector", vector)[0], rel=0.005
+    )
     text = text_file.read_text(encoding="utf-8")
     assert steered_perplexity(f16_file, text, vector) == expected != steered_perplexity(f16_file, text, {2: direction})
