@@ -4,23 +4,27 @@
 
 #include "base/status.h"
 
+/* How many joins, or divisions, are looked through. Without a limit, a graph could overflow the stack, or take time
+ * that doubles with each. */
+enum { MOST_NESTED = 8 };
+
 static bool joins_columns(const pyllm_tensor *tensor) {
     return tensor->op == PYLLM_OP_CONCAT && tensor->options.axis == tensor->layout.rank - 1;
 }
 
-static struct rotation find_rotation(const pyllm_tensor *keys, int64_t first_column) {
-    if (!joins_columns(keys))
+static struct rotation find_rotation(const pyllm_tensor *keys, int64_t first_column, int depth) {
+    if (!joins_columns(keys) || depth == MOST_NESTED)
         return (struct rotation){keys->op == PYLLM_OP_ROPE ? keys : NULL, first_column};
-    struct rotation first = find_rotation(keys->inputs[0], first_column);
-    return first.rope ? first : find_rotation(keys->inputs[1], first_column + last_size(keys->inputs[0]));
+    struct rotation first = find_rotation(keys->inputs[0], first_column, depth + 1);
+    return first.rope ? first : find_rotation(keys->inputs[1], first_column + last_size(keys->inputs[0]), depth + 1);
 }
 
-struct rotation rotation_of(const pyllm_tensor *cache_write) { return find_rotation(cache_write->inputs[0], 0); }
+struct rotation rotation_of(const pyllm_tensor *cache_write) { return find_rotation(cache_write->inputs[0], 0, 0); }
 
 /* Frequencies are a constant, or one divided by another. */
-static bool can_evaluate(const pyllm_tensor *tensor, int64_t count) {
-    if (tensor->op == PYLLM_OP_DIVIDE)
-        return can_evaluate(tensor->inputs[0], count) && can_evaluate(tensor->inputs[1], count);
+static bool can_evaluate(const pyllm_tensor *tensor, int64_t count, int depth) {
+    if (tensor->op == PYLLM_OP_DIVIDE && depth < MOST_NESTED)
+        return can_evaluate(tensor->inputs[0], count, depth + 1) && can_evaluate(tensor->inputs[1], count, depth + 1);
     return tensor->op == PYLLM_OP_WEIGHT && row_elements(tensor) == count && tensor->weight->data &&
            !tensor->weight->device && !tensor->weight->panel_height;
 }
@@ -35,15 +39,17 @@ float frequency_of(struct rotation rotation, int pair) { return evaluate(rotatio
 
 /* Whether `rope` is all that ties these keys to their positions. */
 static bool can_move(const pyllm_tensor *keys, const pyllm_tensor *rope, const bool *is_positional) {
-    if (keys == rope) {
-        const pyllm_tensor *table = rope->inputs[1];
-        return !is_positional[rope->inputs[0]->index] && table->op == PYLLM_OP_ROPE_TABLE &&
-               can_evaluate(table->inputs[0], last_size(table));
+    while (joins_columns(keys) && is_positional[keys->index]) {
+        int positional = is_positional[keys->inputs[1]->index];
+        if (is_positional[keys->inputs[!positional]->index])
+            return false;
+        keys = keys->inputs[positional];
     }
-    if (!joins_columns(keys) || !is_positional[keys->index])
+    if (keys != rope)
         return !is_positional[keys->index];
-    int positional = is_positional[keys->inputs[1]->index];
-    return !is_positional[keys->inputs[!positional]->index] && can_move(keys->inputs[positional], rope, is_positional);
+    const pyllm_tensor *table = rope->inputs[1];
+    return !is_positional[rope->inputs[0]->index] && table->op == PYLLM_OP_ROPE_TABLE &&
+           can_evaluate(table->inputs[0], last_size(table), 0);
 }
 
 static bool can_move_all(const pyllm_graph *graph, bool *is_positional) {
