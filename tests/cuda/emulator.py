@@ -22,7 +22,6 @@ class Settings:
     driver_version: int  # such as 13000, or 0 for no driver
     capability: int  # such as 86. Below 80 no kernel can be launched
     multiprocessors: int
-    peer_access: bool
     descending: bool  # the order of blocks, warps and lanes
     corrupt: bool  # every float that a kernel stores is then wrong by a quarter or more
     memory: tuple[int, ...]  # bytes, by device

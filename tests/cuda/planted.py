@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.cuda.emulator import Emulator
 
-TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
+TO_DEVICE, TO_HOST = 1, 2
 
 
 class CudaError(Exception):

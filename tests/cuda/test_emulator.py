@@ -246,7 +246,8 @@ def test_memory_is_finite(cuda):
 @pytest.mark.parametrize(
     ("name", "allowed", "refused"),
     [
-        ("trap", {"threads": 1024}, {"threads": 1025}),
+        ("any_warps", {"threads": 1024}, {"threads": 1025}),
+        ("trap", {"threads": 256}, {"threads": 257}),  # It has no launch bounds, so any number of registers.
         ("trap", {"blocks": 1}, {"blocks": 0}),
         ("trap", {"blocks": (1, 65535, 1)}, {"blocks": (1, 65536, 1)}),
         ("trap", {"shared": 48 << 10}, {"shared": (48 << 10) + 1}),

@@ -9,6 +9,7 @@
 namespace {
 
 constexpr int WARP_QUERIES = 16, BLOCK_QUERIES = ATTENTION_THREADS / WARP * WARP_QUERIES, PAIRS = SPAN / 16;
+constexpr int MOST_MERGING_THREADS = 512;
 
 // Not yet divided by its total, which is 0 if it is over no positions.
 struct Softmax {
@@ -291,7 +292,8 @@ __global__ __launch_bounds__(ATTENTION_THREADS) void attend(const __grid_constan
 }
 
 // A block takes one query.
-__global__ void merge_spans(const __grid_constant__ Step step, const __grid_constant__ Attention attention) {
+__global__ __launch_bounds__(MOST_MERGING_THREADS, 2) void merge_spans(const __grid_constant__ Step step,
+                                                                       const __grid_constant__ Attention attention) {
     int row = blockIdx.x / attention.heads, head = blockIdx.x % attention.heads, size = attention.layer.value_size;
     if (!sequence_of(step, row).partials.spans)
         return;
@@ -322,7 +324,8 @@ void launch_attention(Target target, const Step &step, const Attention &attentio
     bool is_f16 = step.cache_type.keys == PYLLM_F16 && step.cache_type.values == PYLLM_F16;
     launch(target, {blocks, ATTENTION_THREADS, CHUNKS_IN_FLIGHT * CHUNK_BYTES, int(key_heads), sharing},
            is_f16 ? attend<true> : attend<false>, step, attention);
-    if (step.split_count)
-        launch(target, {tokens * attention.heads, int(smaller(round_up(attention.layer.value_size, WARP), 512))},
-               merge_spans, step, attention);
+    if (!step.split_count)
+        return;
+    int threads = smaller(round_up(attention.layer.value_size, WARP), MOST_MERGING_THREADS);
+    launch(target, {tokens * attention.heads, threads}, merge_spans, step, attention);
 }

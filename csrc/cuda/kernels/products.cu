@@ -3,10 +3,13 @@
 
 namespace {
 
+constexpr int MOST_THREADS = 1024;
+
 int64_t most_batches(int matrices, int64_t vectors) { return vectors / MANY + smaller(matrices, vectors); }
 
 // A counting sort in one block. The order within an expert is arbitrary, and changes no result.
-__global__ void group_by_choice(const __grid_constant__ Product product, Batch *batches, int *order, int *starts) {
+__global__ __launch_bounds__(MOST_THREADS) void group_by_choice(const __grid_constant__ Product product, Batch *batches,
+                                                                int *order, int *starts) {
     int matrices = product.weights.count, *places = starts + matrices;
     IN_PARALLEL(matrix, matrices) { starts[matrix] = 0; }
     IN_PARALLEL(index, product.batch_count) { batches[index] = {}; }
@@ -37,8 +40,8 @@ void group(Target target, Product &product) {
     product.batch_count = most_batches(product.weights.count, product.total);
     Batch *batches = reinterpret_cast<Batch *>(product.workspace);
     int *order = reinterpret_cast<int *>(batches + product.batch_count);
-    launch(target, {1, int(smaller(round_up(product.total, WARP), 1024))}, group_by_choice, product, batches, order,
-           order + product.total);
+    launch(target, {1, int(smaller(round_up(product.total, WARP), MOST_THREADS))}, group_by_choice, product, batches,
+           order, order + product.total);
     product.batches = batches;
     product.order = order;
 }

@@ -171,3 +171,5 @@ template <int WARPS>
 static __global__ void __launch_bounds__(32 * WARPS, 2) bounded(uint32_t *, const uint32_t *, int) {}
 static const Kernel three_warps_at_most = bounded<3>;
 ENLIST(three_warps_at_most);
+static const Kernel any_warps = bounded<32>;
+ENLIST(any_warps);

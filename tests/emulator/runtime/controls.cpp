@@ -24,7 +24,6 @@ static Settings initial_settings() {
     initial.driver_version = is_set_to("PYLLM_EMULATOR_DEVICES", "no-driver") ? 0 : CUDART_VERSION;
     initial.capability = 80;
     initial.multiprocessors = number_in("PYLLM_EMULATOR_MULTIPROCESSORS", 4);
-    initial.peer_access = true;
     initial.descending = is_set_to("PYLLM_EMULATOR_ORDER", "descending");
     initial.corrupt = number_in("PYLLM_EMULATOR_CORRUPT", 0);
     std::fill_n(initial.memory, MAX_DEVICES, number_in("PYLLM_EMULATOR_MEMORY", int64_t(4) << 30));

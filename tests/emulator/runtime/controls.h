@@ -8,7 +8,7 @@
 namespace emulator {
 
 struct Settings {
-    int64_t devices, driver_version, capability, multiprocessors, peer_access, descending, corrupt;
+    int64_t devices, driver_version, capability, multiprocessors, descending, corrupt;
     int64_t memory[MAX_DEVICES];
 };
 

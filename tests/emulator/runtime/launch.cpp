@@ -16,6 +16,8 @@ struct CUgraph_st {
 struct CUgraphExec_st : CUgraph_st {};
 
 static constexpr int OLDEST_CAPABILITY = 80;
+// Without launch bounds nvcc may give a thread 255 registers, and a block has 65,536.
+static constexpr unsigned MAX_UNBOUNDED_THREADS = 256;
 
 static auto &graphs = *new Handles<CUgraph_st>("graph", counters.graphs);
 static auto &executables = *new Handles<CUgraphExec_st>("executable graph", counters.graphs);
@@ -33,7 +35,7 @@ static size_t &shared_limit(const void *kernel) {
 
 static unsigned thread_limit(const void *kernel) {
     unsigned bound = launch_bound(kernel);
-    return bound ? bound : MAX_THREADS;
+    return bound ? bound : MAX_UNBOUNDED_THREADS;
 }
 
 static void check_limits(const cudaLaunchConfig_t &config, const BoundKernel &kernel) {
@@ -45,7 +47,7 @@ static void check_limits(const cudaLaunchConfig_t &config, const BoundKernel &ke
     REFUSE_UNLESS(config.blockDim.y == 1 && config.blockDim.z == 1 && !config.numAttrs, cudaErrorNotSupported,
                   "only blocks of one dimension, without attributes, are emulated");
     REFUSE_UNLESS(threads <= thread_limit(kernel.entry), cudaErrorLaunchOutOfResources,
-                  "a block of %u threads, with launch bounds of %u", threads, thread_limit(kernel.entry));
+                  "a block of %u threads, where launch bounds allow %u", threads, thread_limit(kernel.entry));
     REFUSE_UNLESS(config.dynamicSmemBytes <= shared_limit(kernel.entry), cudaErrorInvalidValue,
                   "%zu bytes of shared memory, with a limit of %zu on device %d", config.dynamicSmemBytes,
                   shared_limit(kernel.entry), current_device);

@@ -115,8 +115,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     return call(Needs::health, [=] {
-        REFUSE_UNLESS(flags <= (cudaEventBlockingSync | cudaEventDisableTiming), cudaErrorInvalidValue,
-                      "unknown flags %#x", flags);
+        REFUSE_UNLESS(!(flags & ~cudaEventDisableTiming), cudaErrorInvalidValue, "unknown flags %#x", flags);
         *event = events.add({current_device, !(flags & cudaEventDisableTiming)});
     });
 }
@@ -131,15 +130,6 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
                       "an event of device %d cannot be recorded in a stream of device %d", event->device,
                       stream->device);
         event->mark = end_of(*stream);
-    });
-}
-
-cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    return call(Needs::health, [=] {
-        refuse_while_capturing();
-        counters.synchronisations++;
-        if (events[event].mark)
-            wait_on_host(*event->mark);
     });
 }
 

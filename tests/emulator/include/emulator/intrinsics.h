@@ -98,7 +98,6 @@ __forceinline__ T __shfl_down_sync(unsigned mask, T value, unsigned delta, int w
 }
 
 // Threads only give way at meetings, so every access is atomic and ordered already.
-inline void __threadfence() {}
 inline int atomicAdd(int *to, int value) { return emulator::exchange(to, int(unsigned(*to) + value)); }
 inline unsigned atomicAdd(unsigned *to, unsigned value) { return emulator::exchange(to, *to + value); }
 inline unsigned long long atomicAdd(unsigned long long *to, unsigned long long value) {

@@ -9,36 +9,29 @@
 
 #define CUDART_VERSION 13000
 
-#define EMULATOR_ERRORS(X)                                                                                \
-    X(cudaSuccess, 0, "no error")                                                                         \
-    X(cudaErrorInvalidValue, 1, "invalid argument")                                                       \
-    X(cudaErrorMemoryAllocation, 2, "out of memory")                                                      \
-    X(cudaErrorInitializationError, 3, "initialization error")                                            \
-    X(cudaErrorCudartUnloading, 4, "driver shutting down")                                                \
-    X(cudaErrorInvalidConfiguration, 9, "invalid configuration argument")                                 \
-    X(cudaErrorStubLibrary, 34, "CUDA driver is a stub library")                                          \
-    X(cudaErrorInsufficientDriver, 35, "CUDA driver version is insufficient for CUDA runtime version")    \
-    X(cudaErrorInvalidDeviceFunction, 98, "invalid device function")                                      \
-    X(cudaErrorNoDevice, 100, "no CUDA-capable device is detected")                                       \
-    X(cudaErrorInvalidDevice, 101, "invalid device ordinal")                                              \
-    X(cudaErrorNoKernelImageForDevice, 209, "no kernel image is available for execution on the device")   \
-    X(cudaErrorPeerAccessUnsupported, 217, "peer access is not supported between these two devices")      \
-    X(cudaErrorUnsupportedPtxVersion, 222, "the provided PTX was compiled with an unsupported toolchain") \
-    X(cudaErrorInvalidResourceHandle, 400, "invalid resource handle")                                     \
-    X(cudaErrorIllegalState, 401, "the operation cannot be performed in the present state")               \
-    X(cudaErrorNotReady, 600, "device not ready")                                                         \
-    X(cudaErrorIllegalAddress, 700, "an illegal memory access was encountered")                           \
-    X(cudaErrorLaunchOutOfResources, 701, "too many resources requested for launch")                      \
-    X(cudaErrorPeerAccessAlreadyEnabled, 704, "peer access is already enabled")                           \
-    X(cudaErrorIllegalInstruction, 715, "an illegal instruction was encountered")                         \
-    X(cudaErrorMisalignedAddress, 716, "misaligned address")                                              \
-    X(cudaErrorInvalidAddressSpace, 717, "operation not supported on global/shared address space")        \
-    X(cudaErrorLaunchFailure, 719, "unspecified launch failure")                                          \
-    X(cudaErrorNotSupported, 801, "operation not supported")                                              \
-    X(cudaErrorStreamCaptureUnsupported, 900, "operation not permitted when stream is capturing")         \
-    X(cudaErrorStreamCaptureInvalidated, 901, "operation failed due to a previous error during capture")  \
-    X(cudaErrorStreamCaptureWrongThread, 908,                                                             \
-      "attempt to terminate a thread-local capture sequence from another thread")                         \
+#define EMULATOR_ERRORS(X)                                                                               \
+    X(cudaSuccess, 0, "no error")                                                                        \
+    X(cudaErrorInvalidValue, 1, "invalid argument")                                                      \
+    X(cudaErrorMemoryAllocation, 2, "out of memory")                                                     \
+    X(cudaErrorInvalidConfiguration, 9, "invalid configuration argument")                                \
+    X(cudaErrorInsufficientDriver, 35, "CUDA driver version is insufficient for CUDA runtime version")   \
+    X(cudaErrorInvalidDeviceFunction, 98, "invalid device function")                                     \
+    X(cudaErrorNoDevice, 100, "no CUDA-capable device is detected")                                      \
+    X(cudaErrorInvalidDevice, 101, "invalid device ordinal")                                             \
+    X(cudaErrorNoKernelImageForDevice, 209, "no kernel image is available for execution on the device")  \
+    X(cudaErrorInvalidResourceHandle, 400, "invalid resource handle")                                    \
+    X(cudaErrorIllegalState, 401, "the operation cannot be performed in the present state")              \
+    X(cudaErrorNotReady, 600, "device not ready")                                                        \
+    X(cudaErrorIllegalAddress, 700, "an illegal memory access was encountered")                          \
+    X(cudaErrorLaunchOutOfResources, 701, "too many resources requested for launch")                     \
+    X(cudaErrorMisalignedAddress, 716, "misaligned address")                                             \
+    X(cudaErrorInvalidAddressSpace, 717, "operation not supported on global/shared address space")       \
+    X(cudaErrorLaunchFailure, 719, "unspecified launch failure")                                         \
+    X(cudaErrorNotSupported, 801, "operation not supported")                                             \
+    X(cudaErrorStreamCaptureUnsupported, 900, "operation not permitted when stream is capturing")        \
+    X(cudaErrorStreamCaptureInvalidated, 901, "operation failed due to a previous error during capture") \
+    X(cudaErrorStreamCaptureWrongThread, 908,                                                            \
+      "attempt to terminate a thread-local capture sequence from another thread")                        \
     X(cudaErrorUnknown, 999, "unknown error")
 
 #define EMULATOR_ENUMERATOR(name, number, text) name = number,
@@ -49,17 +42,10 @@ using cudaError_t = cudaError;
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost = 2, cudaMemcpyDeviceToDevice = 3 };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeThreadLocal = 1 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
-
-enum cudaDeviceAttr {
-    cudaDevAttrMultiProcessorCount = 16,
-    cudaDevAttrComputeCapabilityMajor = 75,
-    cudaDevAttrComputeCapabilityMinor = 76,
-    cudaDevAttrMaxSharedMemoryPerBlockOptin = 97,
-};
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
 
 #define cudaStreamNonBlocking 0x01
 #define cudaEventDefault 0x00
-#define cudaEventBlockingSync 0x01
 #define cudaEventDisableTiming 0x02
 
 using cudaStream_t = struct CUstream_st *;
@@ -67,15 +53,9 @@ using cudaEvent_t = struct CUevent_st *;
 using cudaGraph_t = struct CUgraph_st *;
 using cudaGraphExec_t = struct CUgraphExec_st *;
 
-struct cudaUUID_t {
-    char bytes[16];
-};
-
 struct cudaDeviceProp {
     char name[256];
-    cudaUUID_t uuid;
-    size_t totalGlobalMem, sharedMemPerBlock, sharedMemPerBlockOptin;
-    int major, minor, multiProcessorCount, integrated;
+    int major, minor;
 };
 
 struct cudaFuncAttributes {
@@ -98,14 +78,10 @@ const char *cudaGetErrorName(cudaError_t error);
 const char *cudaGetErrorString(cudaError_t error);
 
 cudaError_t cudaDriverGetVersion(int *version);
-cudaError_t cudaRuntimeGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
-cudaError_t cudaGetDevice(int *device);
 cudaError_t cudaSetDevice(int device);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
 cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int device);
-cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer);
-cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags);
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total);
 cudaError_t cudaMalloc(void **memory, size_t bytes);
@@ -123,7 +99,6 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags);
 cudaError_t cudaEventDestroy(cudaEvent_t event);
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
-cudaError_t cudaEventSynchronize(cudaEvent_t event);
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end);
 
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value);
