@@ -33,7 +33,7 @@ static RowOp describe_op(queue &owner, const kernel &from) {
     if (node->op == PYLLM_OP_SUM || node->op == PYLLM_OP_CONCAT) {
         const pyllm_layout &input = node->inputs[0]->layout;
         int axis = node->options.axis;
-        op.input_size = input.shape[axis];
+        op.axis_size = input.shape[axis];
         op.inner = product(input.shape + axis + 1, input.rank - axis - 1);
     }
     if (node->op == PYLLM_OP_CACHE_WRITE)

@@ -7,6 +7,7 @@ extern "C" {
 #include "base/machine.h"
 #include "base/status.h"
 #include "graph/backend.h"
+#include "graph/scan.h"
 #include "sample/scratch.h"
 }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/devices.hpp"
 #include "cuda/program.hpp"
+#include "cuda/weights.hpp"
 
 namespace {
 

@@ -66,10 +66,9 @@ static ExpandedAttention describe_expanded_attention(const kernel &from) {
 }
 
 static Scan describe_scan(const pyllm_tensor *node) {
-    bool is_ssm = node->op == PYLLM_OP_SSM_SCAN;
-    const pyllm_tensor *keys = node->inputs[is_ssm ? 3 : 1];
+    const pyllm_tensor *keys = scan_keys(node);
     Scan scan = {node->op,
-                 !is_ssm && node->options.read_first,
+                 node->op == PYLLM_OP_LINEAR_ATTENTION && node->options.read_first,
                  int(row_vectors(node)),
                  int(last_size(node)),
                  int(last_size(keys)),

@@ -1,7 +1,7 @@
 /* Counts a step's work, so that its speed can be set against the machine's ceilings. */
 #include <math.h>
 
-#include "graph/graph.h"
+#include "graph/scan.h"
 #include "memory/sequence.h"
 #include "memory/sheet.h"
 
@@ -37,8 +37,8 @@ static void add_attention(pyllm_cost *cost, const pyllm_tensor *node, const pyll
     cost->bytes += positions * step->sequences * layer->heads * cached;
 }
 
-static void add_scan(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step, int64_t size) {
-    double state = (double)row_elements(node) * size;
+static void add_scan(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_step_size *step) {
+    double state = (double)row_elements(node) * last_size(scan_keys(node));
     cost->operations[PYLLM_F32] += 5 * state * rows_of(node, step); /* decay, write and read */
     cost->bytes += state * step->sequences * sizeof(float);
 }
@@ -56,8 +56,8 @@ static void add_node(pyllm_cost *cost, const pyllm_tensor *node, const pyllm_ste
     else if ((node->op == PYLLM_OP_ATTENTION && !node->cache_layer.is_in_source) ||
              node->op == PYLLM_OP_EXPANDED_ATTENTION)
         add_attention(cost, node, step);
-    else if (node->op == PYLLM_OP_SSM_SCAN || node->op == PYLLM_OP_LINEAR_ATTENTION)
-        add_scan(cost, node, step, last_size(node->inputs[node->op == PYLLM_OP_SSM_SCAN ? 3 : 1]));
+    else if (is_scan(node))
+        add_scan(cost, node, step);
 }
 
 pyllm_cost pyllm_tensor_cost(const pyllm_tensor *tensor, const pyllm_step_size *step) {

@@ -2,6 +2,7 @@
 #include "base/gpu.h"
 #include "base/status.h"
 #include "graph/ops.h"
+#include "graph/scan.h"
 
 /* Between equals, a GPU wins, and then the later tensor. */
 static bool weighs_more(const pyllm_tensor *a, const pyllm_tensor *b) {
@@ -22,12 +23,6 @@ static const pyllm_tensor *heaviest_input(const pyllm_tensor *node) {
     return heaviest;
 }
 
-static int64_t state_length(const pyllm_tensor *node) {
-    return node->op == PYLLM_OP_SSM_SCAN           ? last_size(node->inputs[3])
-           : node->op == PYLLM_OP_LINEAR_ATTENTION ? last_size(node->inputs[1])
-                                                   : 0;
-}
-
 static void put(pyllm_tensor *node, int device, const char *reason) {
     node->device = device;
     node->device_reason = reason;
@@ -39,7 +34,7 @@ void place_node(pyllm_tensor *node) {
         put(node, node->cache_layer.device, "its keys and values are there");
     else if (is_matrix_input(node, 0))
         put(node, node->inputs[0]->weight->device, "its weight is there");
-    else if (state_length(node) > LONGEST_GPU_STATE)
+    else if (is_scan(node) && last_size(scan_keys(node)) > LONGEST_GPU_STATE)
         put(node, PYLLM_CPU, "its state is too long for a GPU's registers");
     else if (input)
         put(node, input->device, "its input is there");

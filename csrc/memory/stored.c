@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/status.h"
-#include "graph/graph.h"
+#include "graph/scan.h"
 #include "memory/mirror.h"
 #include "memory/sequence.h"
 #include "memory/sheet.h"
@@ -103,9 +103,8 @@ static struct state_shape shape_of_state(const pyllm_tensor *node) {
     if (node->op == PYLLM_OP_NEIGHBOURS && !neighbours->after)
         return (struct state_shape){1, neighbours->before, row_elements(node->inputs[0]),
                                     row_elements(node->inputs[0])};
-    if (node->op == PYLLM_OP_SSM_SCAN || node->op == PYLLM_OP_LINEAR_ATTENTION)
-        return (struct state_shape){row_vectors(node), last_size(node->inputs[node->op == PYLLM_OP_SSM_SCAN ? 3 : 1]),
-                                    last_size(node), STATE_GROUP};
+    if (is_scan(node))
+        return (struct state_shape){row_vectors(node), last_size(scan_keys(node)), last_size(node), STATE_GROUP};
     return (struct state_shape){0, 0, 0, 0};
 }
 

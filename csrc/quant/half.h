@@ -6,8 +6,6 @@
 
 #include "base/common.h"
 
-#define HALF_MAX 65504.0f
-
 INLINE float float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);

@@ -13,9 +13,10 @@
 enum { SEGMENT = LARGEST_BLOCK, STRIP = 16, FLOAT_STEP = 32 };
 
 INLINE int segment_blocks(pyllm_type type) { return SEGMENT / format_of(type).block_size; }
-INLINE int segment_words(pyllm_type type) {
-    return round_up(segment_blocks(type) * format_of(type).word_count, 4);
-} /* in a row */
+
+/* Of one row. */
+INLINE int segment_words(pyllm_type type) { return round_up(segment_blocks(type) * format_of(type).word_count, 4); }
+
 INLINE int segment_bytes(pyllm_type type) {
     return STRIP * (4 * segment_words(type) + segment_blocks(type) * format_of(type).lone_bytes);
 }

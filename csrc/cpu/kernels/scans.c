@@ -3,6 +3,7 @@
  * A task is STATE_GROUP columns of one sequence's state, which stay in level 1 while all its tokens pass. Each lane has
  * a column of its own, and a prompt takes the same steps as decoding does, so the bits are the same. */
 #include "cpu/kernels/kernels.h"
+#include "graph/scan.h"
 
 enum { VECTORS = STATE_GROUP / LANES, PREFETCH_BYTES = 2 << 10 };
 
@@ -122,7 +123,7 @@ static void compute_task(const struct kernel *kernel, const struct step *step, i
     const pyllm_tensor *node = kernel->node;
     const struct step_sequence *sequence = &step->sequences[task % step->sequence_count];
     int64_t group = task / step->sequence_count;
-    int size = last_size(node->inputs[node->op == PYLLM_OP_SSM_SCAN ? 3 : 1]);
+    int size = last_size(scan_keys(node));
     int first_column = group % groups_per_head(node) * STATE_GROUP;
     struct update update = {.node = node,
                             .row = sequence->first_row,

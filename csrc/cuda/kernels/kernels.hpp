@@ -82,8 +82,8 @@ struct RowOp {
     pyllm_type type;
     bool waits; // it reads what was written since the latest barrier
     int rank, shape[PYLLM_MAX_RANK], elements;
-    int input_size, input_elements[2]; // the length of the first input's last axis, or of the axis that is summed
-    int inner;                         // the elements within each index of the axis that is summed or joined
+    int input_elements[2];
+    int axis_size, inner; // of the first input's axis that is summed or joined: its length, and the elements per index
     pyllm_op_options options;
     Operand result, inputs[2];
     union {
@@ -172,7 +172,7 @@ struct Scan {
     bool read_first;
     int heads, columns, size, heads_per_key, decays;
     int64_t state_offset;
-    Rows inputs[5], result;
+    Rows inputs[PYLLM_MAX_INPUTS], result;
 };
 
 struct GroupNorm {

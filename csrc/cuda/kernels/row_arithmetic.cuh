@@ -42,7 +42,7 @@ DEVICE void unary(const Row &row) {
 
 DEVICE void sum(const Row &row) {
     const float *x = row.input(0);
-    int size = row.op.input_size, inner = row.op.inner;
+    int size = row.op.axis_size, inner = row.op.inner;
     row.fill([&](int element) {
         const float *terms = x + element / inner * size * inner + element % inner;
         float total = terms[0];

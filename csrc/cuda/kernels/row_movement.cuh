@@ -16,7 +16,7 @@ DEVICE void copy(const Row &row) {
 
 DEVICE void concat(const Row &row) {
     const int *a = row.input<int>(0), *b = row.input<int>(1);
-    int run = row.op.shape[row.op.options.axis] * row.op.inner, of_a = row.op.input_size * row.op.inner;
+    int run = row.op.shape[row.op.options.axis] * row.op.inner, of_a = row.op.axis_size * row.op.inner;
     row.fill<int>([&](int element) {
         int outer = element / run, within = element % run;
         return within < of_a ? a[outer * of_a + within] : b[outer * (run - of_a) + within - of_a];
