@@ -17,7 +17,12 @@ from pyllm.engine.options import ContextOptions
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("public_names.txt")
-MODULES = ["", ".errors", ".samplers", ".nn", ".nn.ops", ".compat", ".server", ".cluster"]
+MODULES = ["", ".errors", ".samplers", ".nn", ".nn.ops", ".formats", ".compat", ".server", ".cluster"]
+# Of the formats, only what an architecture's table is written with is public.
+FOR_LOADING = re.compile(
+    r"pyllm\.formats\.(Checkpoint|TENSOR_TYPES|checked_config|open_|read_|resolve|with_stacked_experts"
+    r"|HuggingFaceTable\.(?!extend)|StoredTensor\.(load|release|is_mapped)|Metadata\.(as_read|\w*overrid))"
+)
 
 
 def is_error(value):
@@ -28,7 +33,17 @@ def is_op(value):
     return inspect.isbuiltin(value) and re.search(r"-> \S*Tensor", value.__doc__)
 
 
+def description(value):
+    """pybind11 and dataclasses put a signature where a docstring would be."""
+    name = getattr(getattr(value, "__func__", value), "__name__", "")
+    return re.sub(rf"\A{name}\(.*", "", inspect.getdoc(value) or "").strip()
+
+
 def exported(module_name):
+    return [(name, value) for name, value in reachable(module_name) if not FOR_LOADING.match(name)]
+
+
+def reachable(module_name):
     """Each name, with what it stands for: classes are followed by their members."""
     module = pkgutil.resolve_name(module_name)
     # The errors and the ops have no `__all__`.
@@ -111,7 +126,7 @@ def test_every_public_class_and_function_has_a_docstring(suffix):
     pytest.importorskip("ray" if suffix == ".cluster" else "fastapi")
     kinds = (inspect.isclass, inspect.isroutine, lambda value: isinstance(value, property))
     described = {
-        name: inspect.getdoc(value) for name, value in exported(f"pyllm{suffix}") if any(kind(value) for kind in kinds)
+        name: description(value) for name, value in exported(f"pyllm{suffix}") if any(kind(value) for kind in kinds)
     }
     assert " ".join(name for name, text in described.items() if not text and not name.endswith("__call__")) == ""
 

@@ -255,27 +255,32 @@ void bind_tensor(py::module_ &module) {
         .def("__getitem__", index)
         .def("__neg__",
              [](const Tensor &x) { return apply(PYLLM_OP_MULTIPLY, {x, to_tensor(x.graph, py::float_(-1.0))}); })
-        .def("named", named, "name"_a)
-        .def("reshape", [](const Tensor &x,
-                           const py::args &shape) { return reshape_row(x, parse_row_shape("reshape", x, shape)); })
-        .def("broadcast_to",
-             [](const Tensor &x, const py::args &shape) {
-                 Shape fixed = parse_row_shape("broadcast", x, shape);
-                 return make_tensor(x.graph, pyllm_broadcast, x.pointer, fixed.size(), fixed.data());
-             })
+        .def("named", named, "name"_a,
+             "Offers the tensor to eval callbacks. Go on with the result, which callbacks can change.")
+        .def(
+            "reshape",
+            [](const Tensor &x, const py::args &shape) { return reshape_row(x, parse_row_shape("reshape", x, shape)); },
+            "The same values in another shape, whose first axis stays as it is.")
+        .def(
+            "broadcast_to",
+            [](const Tensor &x, const py::args &shape) {
+                Shape fixed = parse_row_shape("broadcast", x, shape);
+                return make_tensor(x.graph, pyllm_broadcast, x.pointer, fixed.size(), fixed.data());
+            },
+            "Repeats axes of size 1, as in NumPy.")
         .def(
             "swap_axes",
             [](const Tensor &x, int first, int second) {
                 return make_tensor(x.graph, pyllm_transpose, x.pointer, fixed_axis("swap_axes", x, first),
                                    fixed_axis("swap_axes", x, second));
             },
-            "first"_a, "second"_a)
+            "first"_a, "second"_a, "Exchanges two axes other than the first.")
         .def(
             "sum",
             [](const Tensor &x, int axis) {
                 return apply(PYLLM_OP_SUM, {x}, option(&pyllm_op_options::axis, fixed_axis("sum", x, axis)));
             },
-            "axis"_a);
+            "axis"_a, "Adds along an axis other than the first, in order, and drops it.");
 
     const std::pair<std::string, pyllm_op> operators[] = {
         {"add", PYLLM_OP_ADD}, {"sub", PYLLM_OP_SUBTRACT}, {"mul", PYLLM_OP_MULTIPLY}, {"truediv", PYLLM_OP_DIVIDE}};

@@ -158,6 +158,8 @@ void bind_weights(py::module_ &module) {
 }
 
 PYBIND11_MODULE(_graph, module) {
+    module.doc() =
+        "The ops that graphs are made of. Shapes are in NumPy order, and only the first axis can be symbolic.";
     bind_weights(module);
     bind_tensors(module);
     bind_ops(module);
