@@ -148,7 +148,7 @@ class _Repository:
     def peek(self, file: str, size: int = 256) -> bytes:
         """The first bytes of a file that is yet to be downloaded, or nothing."""
         import huggingface_hub
-        from huggingface_hub.utils import build_hf_headers
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined, unused-ignore]
 
         if self.failure or self._is_cached(file):
             return b""

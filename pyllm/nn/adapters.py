@@ -49,7 +49,8 @@ class Factors:
         for site, change in changes.items():
             pair = (change.left, change.right.T) if site.is_lookup else (change.right, change.left)
             # These would spoil the tokens that do not use the adapter, too.
-            if not all(np.isfinite(factor).all() for factor in pair) or abs(change.scale) > np.finfo(np.float32).max:
+            overflows = abs(change.scale) > float(np.finfo(np.float32).max)
+            if overflows or not all(np.isfinite(factor).all() for factor in pair):
                 raise ModelFileError(f"the adapter holds a NaN or an infinity for {site.name!r}")
             down, up = (_packed(factor, sites[site].device, backend) for factor in pair)
             self.terms[site] = _Term(down, up, change.scale)
